@@ -1,0 +1,1 @@
+//! Parsers and hot functions, opened to the benchmarks and fuzz targets. Not an API.

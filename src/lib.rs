@@ -1,0 +1,25 @@
+//! A load balancer for Kubernetes apiservers. The product is the `apilb` command: see the README.
+//!
+//! A module imports only from those listed after it in ARCHITECTURE.md.
+
+mod cli;
+mod client;
+mod config;
+mod demo;
+mod doctor;
+mod failure;
+mod import;
+mod k8s;
+mod loadtest;
+mod net;
+mod proxy;
+mod server;
+mod telemetry;
+mod tls;
+mod upstream;
+
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+
+pub use cli::main;

@@ -1,0 +1,97 @@
+//! A TCP connection whose first bytes can be looked at before they are taken.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::Buffer;
+
+/// Reads in large pieces, since rustls asks for 4 KiB at a time and each ask would be a system call.
+pub struct Socket {
+    stream: TcpStream,
+    unread: Buffer,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> Self {
+        // Fails only on a connection that is already gone, which the first read reports.
+        let _ = stream.set_nodelay(true);
+        Self { stream, unread: Buffer::default() }
+    }
+
+    /// Adds to `unread`, and returns how many bytes came: 0 at the end of the stream. The caller sets the limit.
+    pub async fn read_ahead(&mut self) -> io::Result<usize> {
+        poll_fn(|cx| {
+            let result = self.unread.poll_read_from(cx, &mut self.stream);
+            if result.is_pending() {
+                self.unread.shrink();
+            }
+            result
+        })
+        .await
+    }
+
+    /// Bytes that have arrived and that the next read will give.
+    pub fn unread(&self) -> &[u8] {
+        self.unread.bytes()
+    }
+
+    pub fn consume(&mut self, count: usize) {
+        self.unread.consume(count);
+    }
+
+    pub fn stream(&self) -> &TcpStream {
+        &self.stream
+    }
+
+    pub fn into_parts(self) -> (TcpStream, Buffer) {
+        (self.stream, self.unread)
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if this.unread.is_empty() {
+            ready!(this.unread.poll_read_from(cx, &mut this.stream))?;
+        }
+        let count = this.unread.len().min(out.remaining());
+        out.put_slice(&this.unread.bytes()[..count]);
+        this.unread.consume(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match slices {
+            // `send` takes a shorter way through the kernel than `writev`.
+            [only] => Pin::new(&mut self.stream).poll_write(cx, only),
+            _ => Pin::new(&mut self.stream).poll_write_vectored(cx, slices),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,4 @@
+//! A connection's and a request's way through.
+
+pub mod handshake;
+pub mod opening;

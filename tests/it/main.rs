@@ -1,0 +1,1 @@
+//! Tests that drive the `apilb` binary from outside, a module a topic.
