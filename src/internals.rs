@@ -1,1 +1,3 @@
 //! Parsers and hot functions, opened to the benchmarks and fuzz targets. Not an API.
+
+pub use crate::k8s::spdy;
