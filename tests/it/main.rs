@@ -1,1 +1,4 @@
 //! Tests that drive the `apilb` binary from outside, a module a topic.
+
+mod mocks;
+mod support;
