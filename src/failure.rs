@@ -1,1 +1,12 @@
-//! failure
+//! What went wrong: on which side, for what cause, and how to fix it.
+
+mod backend;
+mod cause;
+mod client;
+mod handshake;
+mod offer;
+mod passthrough;
+
+pub use backend::Dialled;
+pub use cause::{Cause, Side, cause_of};
+pub use handshake::Handshake;

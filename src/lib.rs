@@ -15,6 +15,7 @@ mod net;
 mod proxy;
 mod server;
 mod telemetry;
+mod text;
 mod tls;
 mod upstream;
 

@@ -1,1 +1,55 @@
-//! tls
+//! Certificates: loading them, choosing one by name, and judging a peer's.
+//!
+//! Kubernetes is written in Go, so a certificate must mean here what it means to Go's `crypto/x509`. webpki refuses
+//! certificates that real clusters use (version 1, `CA:true` leaves), so this module reads and verifies them itself.
+//! The cryptography is aws-lc's.
+
+mod choice;
+mod client;
+mod constraints;
+mod der;
+mod extensions;
+mod hello;
+mod info;
+mod key_pair;
+mod name;
+mod path;
+mod pem;
+mod rejection;
+mod roots;
+mod server;
+mod signature;
+mod x509;
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::CipherSuite;
+use rustls::crypto::CryptoProvider;
+
+pub use choice::{Choice, NameMap};
+pub use client::{client_config, note_certificate_request};
+pub use hello::{ClientHello, HelloParser, MAX_HELLO, Parsed};
+pub use info::CertificateInfo;
+pub use key_pair::KeyPair;
+pub use name::Subject;
+pub use pem::LoadError;
+pub use rejection::{Refused, Rejection};
+pub use roots::Roots;
+pub use server::{MinVersion, server_config};
+
+/// aws-lc, with AES-128-GCM first: it is the cheapest suite, and the one that Go prefers.
+pub fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+        let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+        provider.cipher_suites.sort_by_key(|suite| {
+            !matches!(
+                suite.suite(),
+                CipherSuite::TLS13_AES_128_GCM_SHA256
+                    | CipherSuite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256
+                    | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
+            )
+        });
+        Arc::new(provider)
+    });
+    PROVIDER.clone()
+}

@@ -1,0 +1,107 @@
+//! Which certificate, or which route, a name gets.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use super::CertificateInfo;
+
+/// Picks among a listener's certificates, by their position. Where two have the same claim, the first wins.
+#[derive(Debug, Default)]
+pub struct Choice {
+    listed: NameMap,
+    read: NameMap,
+    addresses: HashMap<IpAddr, usize>,
+}
+
+impl Choice {
+    /// Takes each certificate with the names listed for it. A list replaces the certificate's own DNS names.
+    pub fn new<'a>(certificates: impl IntoIterator<Item = (&'a CertificateInfo, &'a [String])>) -> Self {
+        let mut choice = Self::default();
+        let mut listed_addresses = Vec::new();
+        for (index, (info, listed)) in certificates.into_iter().enumerate() {
+            for name in listed {
+                match name.parse::<IpAddr>() {
+                    Ok(address) => listed_addresses.push((address.to_canonical(), index)),
+                    Err(_) => choice.listed.insert(name, index),
+                }
+            }
+            for name in &info.names {
+                match name.parse::<IpAddr>() {
+                    Ok(address) => _ = choice.addresses.entry(address).or_insert(index),
+                    Err(_) if listed.is_empty() => choice.read.insert(name, index),
+                    Err(_) => {}
+                }
+            }
+        }
+        choice.addresses.extend(listed_addresses.into_iter().rev());
+        choice
+    }
+
+    /// `local` is the address that the client reached. The default is 0.
+    pub fn pick(&self, sni: Option<&str>, local: IpAddr) -> usize {
+        match sni.filter(|name| name.parse::<IpAddr>().is_err()) {
+            Some(name) => self.by_name(name),
+            None => self.addresses.get(&local.to_canonical()).copied(),
+        }
+        .unwrap_or(0)
+    }
+
+    /// `None` where only the default applies.
+    pub fn by_name(&self, name: &str) -> Option<usize> {
+        let name = normalized(name);
+        let exact = self.listed.exact(&name).or_else(|| self.read.exact(&name));
+        exact.or_else(|| self.listed.wildcard(&name)).or_else(|| self.read.wildcard(&name))
+    }
+
+    /// Every DNS name and wildcard that selects a certificate, in no order and perhaps twice.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.listed.names().chain(self.read.names())
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.keys().copied()
+    }
+}
+
+/// Positions by DNS name, in any case. A wildcard stands for one label, as in a certificate.
+#[derive(Debug, Default)]
+pub struct NameMap {
+    exact: HashMap<String, usize>,
+    /// By what follows `*.`.
+    wildcards: HashMap<String, usize>,
+}
+
+impl NameMap {
+    /// Keeps an earlier entry for the same name.
+    pub fn insert(&mut self, name: &str, index: usize) {
+        let name = normalized(name);
+        match name.strip_prefix("*.") {
+            Some(parent) => self.wildcards.entry(parent.to_owned()).or_insert(index),
+            None => self.exact.entry(name.into_owned()).or_insert(index),
+        };
+    }
+
+    pub fn get(&self, name: &str) -> Option<usize> {
+        let name = normalized(name);
+        self.exact(&name).or_else(|| self.wildcard(&name))
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.exact.keys().cloned().chain(self.wildcards.keys().map(|parent| format!("*.{parent}")))
+    }
+
+    fn exact(&self, name: &str) -> Option<usize> {
+        self.exact.get(name).copied()
+    }
+
+    fn wildcard(&self, name: &str) -> Option<usize> {
+        let (_, parent) = name.split_once('.').filter(|(label, _)| !label.is_empty())?;
+        self.wildcards.get(parent).copied()
+    }
+}
+
+fn normalized(name: &str) -> Cow<'_, str> {
+    let name = name.strip_suffix('.').unwrap_or(name);
+    if name.bytes().any(|byte| byte.is_ascii_uppercase()) { name.to_ascii_lowercase().into() } else { name.into() }
+}

@@ -1,0 +1,112 @@
+//! A bundle of trusted certificates.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::pki_types::CertificateDer;
+
+use super::extensions::Usage;
+use super::x509::Certificate;
+use super::{CertificateInfo, LoadError, Rejection, path, pem};
+
+pub struct Roots(Vec<Root>);
+
+struct Root {
+    der: CertificateDer<'static>,
+    subject: Vec<u8>,
+    info: Arc<CertificateInfo>,
+}
+
+impl Roots {
+    pub fn load(path: &Path) -> Result<Self, LoadError> {
+        Self::from_file(&pem::read(path)?, Some(path))
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, LoadError> {
+        Self::from_file(bytes, None)
+    }
+
+    /// The CAs that the operating system trusts. May be empty.
+    pub fn system() -> Self {
+        let found = rustls_native_certs::load_native_certs().certs;
+        Self(found.into_iter().filter_map(|der| Root::new(der, None)).collect())
+    }
+
+    fn from_file(bytes: &[u8], file: Option<&Path>) -> Result<Self, LoadError> {
+        let certificates = pem::certificates(bytes).map_err(|error| error.in_file(file))?;
+        Ok(Self(certificates.into_iter().filter_map(|der| Root::new(der, file)).collect()))
+    }
+
+    /// Judges a client's chain, leaf first, as the apiserver does. Returns when it stops being valid.
+    pub fn verify_client(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<SystemTime, Rejection> {
+        let (leaf, intermediates) = chain.split_first().ok_or(Rejection::Malformed("it is missing"))?;
+        path::verify(self, leaf, intermediates, Usage::Client, now)
+    }
+
+    /// Judges a server's chain as kubectl does. `host` is a name or an address; with `None` it is not checked.
+    pub fn verify_server(
+        &self,
+        chain: &[CertificateDer<'_>],
+        host: Option<&str>,
+        now: SystemTime,
+    ) -> Result<SystemTime, Rejection> {
+        let (leaf, intermediates) = chain.split_first().ok_or(Rejection::Malformed("it is missing"))?;
+        let valid_until = path::verify(self, leaf, intermediates, Usage::Server, now)?;
+        let leaf = Certificate::parse(leaf)?;
+        match host {
+            Some(host) if !leaf.is_for(host) => {
+                Err(Rejection::NameMismatch { expected: host.to_owned(), names: leaf.names() })
+            }
+            _ => Ok(valid_until),
+        }
+    }
+
+    /// Whether this bundle holds each of the other's certificates.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|root| self.contains(&root.der))
+    }
+
+    /// The certificates that both bundles hold. May be empty, and then trusts nobody.
+    pub fn intersection(&self, other: &Self) -> Self {
+        let shared = self.0.iter().filter(|root| other.contains(&root.der));
+        Self(shared.filter_map(|root| Root::new(root.der.clone(), root.info.file.as_deref())).collect())
+    }
+
+    pub fn certificates(&self) -> impl Iterator<Item = &Arc<CertificateInfo>> {
+        self.0.iter().map(|root| &root.info)
+    }
+
+    pub(super) fn contains(&self, der: &[u8]) -> bool {
+        self.0.iter().any(|root| *root.der == *der)
+    }
+
+    pub(super) fn named<'a>(&'a self, subject: &[u8]) -> impl Iterator<Item = &'a [u8]> {
+        self.0.iter().filter(move |root| root.subject == subject).map(|root| &*root.der)
+    }
+
+    pub(super) fn subjects(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|root| &*root.subject)
+    }
+}
+
+impl Root {
+    fn new(der: CertificateDer<'static>, file: Option<&Path>) -> Option<Self> {
+        let certificate = Certificate::parse(&der).ok()?;
+        let (subject, info) = (certificate.subject.der.to_vec(), Arc::new(CertificateInfo::of(&certificate, file)));
+        Some(Self { der, subject, info })
+    }
+}
+
+impl PartialEq for Roots {
+    fn eq(&self, other: &Self) -> bool {
+        self.covers(other) && other.covers(self)
+    }
+}
+
+impl fmt::Debug for Roots {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.certificates().map(|info| &info.subject)).finish()
+    }
+}

@@ -1,0 +1,106 @@
+//! Our end of TLS as a server.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::pki_types::{CertificateDer, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{NoServerSessionStorage, ProducesTickets};
+use rustls::sign::SingleCertAndKey;
+use rustls::version::{TLS12, TLS13};
+use rustls::{DigitallySignedStruct, DistinguishedName, ProtocolVersion, ServerConfig, SignatureScheme};
+use serde::Serialize;
+
+use super::signature::{SCHEMES, verify_handshake};
+use super::x509::Certificate;
+use super::{KeyPair, Refused, Roots};
+
+/// The hints share a 16-bit length. Past this there are none, which invites any certificate.
+const MAX_HINT_BYTES: usize = 32 * 1024;
+
+/// One for the process, so that sessions outlive a reload. A ticket holds the client's chain, not a verdict on it.
+static TICKETER: LazyLock<Option<Arc<dyn ProducesTickets>>> =
+    LazyLock::new(|| rustls::crypto::aws_lc_rs::Ticketer::new().ok());
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum MinVersion {
+    #[default]
+    #[serde(rename = "1.2")]
+    Tls12,
+    #[serde(rename = "1.3")]
+    Tls13,
+}
+
+/// Asks for a client certificate and checks only that the client has its key. The caller must judge the chain.
+pub fn server_config(key_pair: &KeyPair, client_ca: Option<&Roots>, min_version: MinVersion) -> Arc<ServerConfig> {
+    let versions: &[_] = match min_version {
+        MinVersion::Tls12 => &[&TLS13, &TLS12],
+        MinVersion::Tls13 => &[&TLS13],
+    };
+    let hints = client_ca
+        .filter(|roots| roots.subjects().map(|subject| subject.len() + 2).sum::<usize>() <= MAX_HINT_BYTES)
+        .map(|roots| roots.subjects().map(|subject| subject.to_vec().into()).collect());
+    let mut config = ServerConfig::builder_with_provider(super::provider())
+        .with_protocol_versions(versions)
+        .expect("aws-lc supports TLS 1.2 and 1.3")
+        .with_client_cert_verifier(Arc::new(ProofOfKey { hints: hints.unwrap_or_default() }))
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key_pair.certified.clone())));
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    config.ignore_client_order = true;
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 1;
+    if let Some(ticketer) = &*TICKETER {
+        config.ticketer = ticketer.clone();
+    }
+    Arc::new(config)
+}
+
+#[derive(Debug)]
+struct ProofOfKey {
+    hints: Vec<DistinguishedName>,
+}
+
+impl ClientCertVerifier for ProofOfKey {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.hints
+    }
+
+    /// The apiserver too ends the handshake over a certificate that it cannot parse. The leaf is parsed for its key.
+    fn verify_client_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        for der in intermediates {
+            Certificate::parse(der).map_err(|why| Refused::error(why, leaf))?;
+        }
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_handshake(ProtocolVersion::TLSv1_2, message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_handshake(ProtocolVersion::TLSv1_3, message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        SCHEMES.to_vec()
+    }
+}
