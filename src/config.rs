@@ -1,1 +1,82 @@
-//! config
+//! The configuration: the file as written, and the checked `Config` that is made from it.
+//!
+//! The file is walked by hand rather than deserialized, since serde stops at the first error.
+
+mod address;
+mod capture;
+mod errors;
+pub mod file;
+mod listener;
+mod pool;
+mod read;
+mod read_listener;
+mod read_pool;
+mod settings;
+mod source;
+mod value;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use address::{Host, HostPort};
+pub use errors::{Errors, Warning};
+pub use file::File;
+pub use listener::{Listener, Mode, NameRow, Route, Termination};
+pub use pool::{Backend, Balance, FrontProxy, Health, Pool, PoolKind, ProxyVersion, Scheme};
+pub use settings::{AccessLog, Admin, Limits, Log, LogFormat, Timeouts};
+
+use crate::tls::CertificateInfo;
+use source::Source;
+
+#[derive(Debug)]
+pub struct Config {
+    /// `None` when it was made from flags.
+    pub path: Option<PathBuf>,
+    pub workers: usize,
+    pub control_socket: Option<PathBuf>,
+    pub admin: Option<Admin>,
+    pub log: Log,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+    pub pools: Vec<Arc<Pool>>,
+    pub listeners: Vec<Arc<Listener>>,
+    /// Every certificate, key, CA and token file that was read: absolute, with symbolic links left as they are.
+    pub files: Vec<PathBuf>,
+    pub source: String,
+    pub warnings: Vec<Warning>,
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, Errors> {
+        Self::parse(&source::read(path)?, path)
+    }
+
+    /// Reads the files that `text` names, relative to the folder of `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self, Errors> {
+        read::config(Source::new(text, Some(path))?)
+    }
+
+    /// One passthrough listener and one pool, both named `api`.
+    pub fn passthrough(listen: &[String], backends: &[String]) -> Result<Self, Errors> {
+        let text = format!(
+            "pools.api.backends = {}\nlisteners.api = {{ address = {}, mode = \"passthrough\", pool = \"api\" }}\n",
+            toml::Value::from(backends.to_vec()),
+            toml::Value::from(listen.to_vec()),
+        );
+        read::config(Source::new(&text, None)?)
+    }
+
+    /// Reads that key alone, so that a running process can be reached while its file is broken.
+    pub fn control_socket_of(path: &Path) -> Result<Option<PathBuf>, Errors> {
+        Ok(read::control_socket_alone(&Source::new(&source::read(path)?, Some(path))?))
+    }
+
+    /// Every certificate that was loaded, once each.
+    pub fn certificates(&self) -> Vec<Arc<CertificateInfo>> {
+        let serving = self.listeners.iter().flat_map(|listener| listener.certificate_infos());
+        let mut seen = HashSet::new();
+        let all = serving.chain(self.pools.iter().flat_map(|pool| pool.certificate_infos()));
+        all.filter(|&info| seen.insert(info)).cloned().collect()
+    }
+}

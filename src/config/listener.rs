@@ -1,0 +1,136 @@
+//! A checked listener: which route and which certificate a name gets.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use rustls::ServerConfig;
+use serde::{Deserialize, Serialize};
+
+use super::Pool;
+use crate::tls::{CertificateInfo, Choice, KeyPair, MinVersion, NameMap, Roots};
+
+#[derive(Debug)]
+pub struct Listener {
+    pub name: Arc<str>,
+    pub addresses: Vec<SocketAddr>,
+    pub proxy_protocol_from: Vec<IpNet>,
+    pub forwarded_for_from: Vec<IpNet>,
+    /// For no SNI, and for a name that no route has.
+    pub default: Route,
+    pub routes: Vec<Route>,
+    /// The first is the default. Not empty if any route terminates.
+    pub certificates: Vec<KeyPair>,
+    pub(super) route_names: NameMap,
+    pub(super) choice: Choice,
+    /// By pool, in the order of `certificates`.
+    pub(super) terminations: HashMap<usize, Vec<Termination>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Route {
+    /// In lower case; perhaps wildcards.
+    pub names: Vec<String>,
+    pub mode: Mode,
+    /// An index into `Config::pools`.
+    pub pool: usize,
+    /// The CAs that this name's clients trust.
+    pub trusted_by: Option<Arc<Roots>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Terminate,
+    Passthrough,
+}
+
+/// One certificate, ready to be served for one pool.
+#[derive(Clone, Debug)]
+pub struct Termination {
+    pub server: Arc<ServerConfig>,
+    pub certificate: Arc<CertificateInfo>,
+    pub min_version: MinVersion,
+}
+
+/// What a client gets that asks for a name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NameRow {
+    /// `None`: no SNI, or any name without a row. An address: no SNI, on that local address.
+    pub name: Option<String>,
+    pub mode: Mode,
+    pub pool: String,
+    /// `None` in passthrough, where the backend chooses.
+    pub certificate: Option<Arc<CertificateInfo>>,
+}
+
+impl Listener {
+    pub fn route(&self, sni: Option<&str>) -> &Route {
+        sni.and_then(|name| self.named_route(name)).unwrap_or(&self.default)
+    }
+
+    /// `None` where only the default applies.
+    pub fn named_route(&self, name: &str) -> Option<&Route> {
+        self.routes.get(self.route_names.get(name)?)
+    }
+
+    /// `local` is the address that the client reached. Panics unless the route for `sni` terminates.
+    pub fn termination(&self, sni: Option<&str>, local: IpAddr) -> &Termination {
+        &self.terminations[&self.route(sni).pool][self.choice.pick(sni, local)]
+    }
+
+    /// The default route first.
+    pub fn all_routes(&self) -> impl Iterator<Item = &Route> {
+        std::iter::once(&self.default).chain(&self.routes)
+    }
+
+    /// Every name that the listener knows, in order, and last the row for no SNI.
+    pub fn names(&self, pools: &[Arc<Pool>]) -> Vec<NameRow> {
+        let row = |name, route: &Route, certificate: usize| NameRow {
+            name,
+            mode: route.mode,
+            pool: pools[route.pool].name.to_string(),
+            certificate: (route.mode == Mode::Terminate).then(|| self.certificates[certificate].info.clone()),
+        };
+        let mut rows = Vec::new();
+        for name in self.known_names() {
+            let (route, certificate) = (self.route(Some(&name)), self.choice.by_name(&name).unwrap_or(0));
+            rows.push(row(Some(name), route, certificate));
+        }
+        let reachable = |&ip: &IpAddr| self.addresses.iter().any(|ours| ours.ip() == ip || ours.ip().is_unspecified());
+        for address in self.choice.addresses().filter(reachable).collect::<BTreeSet<_>>() {
+            let certificate = self.choice.pick(None, address);
+            if certificate != 0 && self.default.mode == Mode::Terminate {
+                rows.push(row(Some(address.to_string()), &self.default, certificate));
+            }
+        }
+        rows.push(row(None, &self.default, 0));
+        rows
+    }
+
+    /// The routes' names, and the certificates' where they are served.
+    pub(super) fn known_names(&self) -> BTreeSet<String> {
+        let served = self.choice.names().filter(|name| self.route(Some(name)).mode == Mode::Terminate);
+        self.route_names.names().chain(served).collect()
+    }
+
+    pub(super) fn certificate_for(&self, name: &str) -> Option<&KeyPair> {
+        self.certificates.get(self.choice.by_name(name).unwrap_or(0))
+    }
+
+    pub(super) fn certificate_infos(&self) -> impl Iterator<Item = &Arc<CertificateInfo>> {
+        let trusted = self.routes.iter().flat_map(|route| &route.trusted_by).flat_map(|roots| roots.certificates());
+        self.certificates.iter().map(|pair| &pair.info).chain(trusted)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Terminate => "terminate",
+            Self::Passthrough => "passthrough",
+        })
+    }
+}

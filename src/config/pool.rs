@@ -1,0 +1,101 @@
+//! A checked pool of backends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use http::uri::PathAndQuery;
+use rustls::pki_types::ServerName;
+use serde::{Deserialize, Serialize};
+
+use super::HostPort;
+use crate::tls::{CertificateInfo, KeyPair, Roots};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub name: Arc<str>,
+    pub kind: PoolKind,
+    pub backends: Vec<Backend>,
+    /// Verifies the backends. `None`: they are not verified.
+    pub ca: Option<Arc<Roots>>,
+    pub insecure_skip_verify: bool,
+    /// `None`: each backend's host.
+    pub server_name: Option<ServerName<'static>>,
+    pub client_ca: Option<Arc<Roots>>,
+    /// Only with `ca` and `client_ca`.
+    pub front_proxy: Option<FrontProxy>,
+    pub balance: Balance,
+    pub move_watches: bool,
+    pub send_proxy_protocol: Option<ProxyVersion>,
+    pub health: Health,
+    /// Some route terminates into it.
+    pub terminated: bool,
+}
+
+impl Pool {
+    pub(super) fn certificate_infos(&self) -> impl Iterator<Item = &Arc<CertificateInfo>> {
+        let key_pairs = self.front_proxy.iter().map(|front| &front.key_pair).chain(&self.health.key_pair);
+        let authorities = self.ca.iter().chain(&self.client_ca).flat_map(|roots| roots.certificates());
+        key_pairs.map(|pair| &pair.info).chain(authorities)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PoolKind {
+    #[default]
+    Apiserver,
+    Tcp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backend {
+    pub address: HostPort,
+    /// At least 1.
+    pub weight: u32,
+    pub backup: bool,
+    pub drain: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FrontProxy {
+    pub key_pair: KeyPair,
+    /// In lower case. A trailing `*` makes a prefix.
+    pub strip_headers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Balance {
+    #[default]
+    Request,
+    Connection,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyVersion {
+    V1,
+    V2,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    pub scheme: Scheme,
+    pub path: PathAndQuery,
+    /// `None`: the backend's own.
+    pub port: Option<u16>,
+    pub key_pair: Option<KeyPair>,
+    /// Only over https to a verified backend.
+    pub authorization: Option<HeaderValue>,
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheme {
+    Https,
+    Http,
+    Tcp,
+}

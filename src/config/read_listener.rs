@@ -1,0 +1,251 @@
+//! Reads one table under `listeners`.
+
+use std::collections::{HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+
+use super::address::{self, APISERVER_PORT, Invalid};
+use super::errors::quoted;
+use super::read_pool::PoolEntry;
+use super::value::{Table, Value, closest};
+use super::{Listener, Mode, PoolKind, Route, Termination, capture};
+use crate::text::List;
+use crate::tls::{self, Choice, KeyPair, MinVersion, NameMap};
+
+pub const LISTENER_KEYS: &[&str] = &[
+    "address",
+    "mode",
+    "pool",
+    "certificates",
+    "routes",
+    "proxy_protocol_from",
+    "forwarded_for_from",
+    "min_tls_version",
+];
+pub const CERTIFICATE_KEYS: &[&str] = &["cert", "key", "names"];
+pub const ROUTE_KEYS: &[&str] = &["names", "mode", "pool", "trusted_by"];
+const MODES: &[(&str, Mode)] = &[("terminate", Mode::Terminate), ("passthrough", Mode::Passthrough)];
+
+/// The addresses that are taken so far, by port, each with its owner.
+#[derive(Default)]
+pub struct Bound(HashMap<u16, Vec<(SocketAddr, String)>>);
+
+impl Bound {
+    pub fn claim(&mut self, value: &Value<'_>, default_port: Option<u16>, owner: &str) -> Vec<SocketAddr> {
+        if value.is_empty_list() {
+            value.error("there is no address", "list at least one HOST:PORT");
+        }
+        let mut addresses = Vec::new();
+        for (place, text) in value.words() {
+            for ours in place.parsed(text, |text| address::listen_addresses(text, default_port)).unwrap_or_default() {
+                let taken = self.0.entry(ours.port()).or_default();
+                match taken.iter().find(|(theirs, _)| address::overlap(ours, *theirs)) {
+                    Some((theirs, other)) => place.error(
+                        format!("{ours} is already taken by {other}, as {theirs}"),
+                        "give each its own port; one listener can serve several names, by routes",
+                    ),
+                    None if ours.port() != 0 => taken.push((ours, owner.to_owned())),
+                    None => {}
+                }
+                addresses.push(ours);
+            }
+        }
+        addresses
+    }
+}
+
+pub struct Served<'a> {
+    pub key_pair: KeyPair,
+    pub names: Vec<String>,
+    pub table: Table<'a>,
+}
+
+pub fn listener(name: &str, value: &Value<'_>, pools: &mut [PoolEntry<'_>], bound: &mut Bound) -> Option<Listener> {
+    let table = value.table(LISTENER_KEYS)?;
+    let address = table.require("address", "\"0.0.0.0:6443\"");
+    let addresses = address.map(|value| bound.claim(value, Some(APISERVER_PORT), &format!("listener {name}")));
+    let addresses = addresses.unwrap_or_default();
+    let proxy_protocol_from = networks(table.get("proxy_protocol_from"));
+    let forwarded_for_from = networks(table.get("forwarded_for_from"));
+    let min_version = table.get("min_tls_version").and_then(min_version).unwrap_or_default();
+    let served = certificates(&table);
+
+    let mode = match table.get("mode") {
+        None if !table.has("certificates") => Some(Mode::Passthrough),
+        _ => table.require("mode", "\"terminate\" or \"passthrough\"").and_then(|value| value.one_of(MODES)),
+    };
+    let pool = match table.get("pool") {
+        None if pools.len() <= 1 => pools.first().map(|_| 0),
+        _ => table.require("pool", "\"NAME\"").and_then(|value| pool_index(value, pools)),
+    };
+    let default = mode.zip(pool).map(|(mode, pool)| Route { names: Vec::new(), mode, pool, trusted_by: None });
+    let routes = routes(&table, mode, pool, pools);
+
+    let read_routes = routes.iter().flatten().map(|(route, table)| (route, table));
+    let mut terminates = mode == Some(Mode::Terminate);
+    for (route, table) in default.iter().map(|route| (route, &table)).chain(read_routes) {
+        use_pool(route, table, &addresses, pools);
+        terminates |= route.mode == Mode::Terminate;
+    }
+    check_needs(&table, terminates, served.as_ref().is_some_and(Vec::is_empty))?;
+
+    let (default, served) = (default?, served?);
+    let (routes, route_tables): (Vec<_>, Vec<_>) = routes.into_iter().collect::<Option<_>>()?;
+    let mut route_names = NameMap::default();
+    for (index, route) in routes.iter().enumerate() {
+        route.names.iter().for_each(|name| route_names.insert(name, index));
+    }
+    let mut listener = Listener {
+        name: name.into(),
+        addresses,
+        proxy_protocol_from,
+        forwarded_for_from,
+        default,
+        routes,
+        certificates: served.iter().map(|served| served.key_pair.clone()).collect(),
+        route_names,
+        choice: Choice::new(served.iter().map(|served| (&*served.key_pair.info, &*served.names))),
+        terminations: HashMap::new(),
+    };
+    listener.terminations = terminations(&listener, pools, min_version);
+    capture::check(&listener, &served, &route_tables);
+    Some(listener)
+}
+
+fn check_needs(table: &Table<'_>, terminates: bool, no_certificates: bool) -> Option<()> {
+    if terminates && no_certificates {
+        return table.at.fail(
+            "this listener terminates TLS, and has no certificates",
+            "add certificates = [{ cert = \"FILE.crt\", key = \"FILE.key\" }], or set mode = \"passthrough\"",
+        );
+    }
+    let idle = ["certificates", "min_tls_version", "forwarded_for_from"].into_iter().filter(|_| !terminates);
+    for value in idle.filter_map(|key| table.get(key)) {
+        value.warn(
+            "this has no effect, since the listener terminates no name",
+            "remove it, or set mode = \"terminate\"",
+        );
+    }
+    Some(())
+}
+
+/// `None` if any of them failed.
+fn certificates<'a>(listener: &Table<'a>) -> Option<Vec<Served<'a>>> {
+    let mut listed = HashSet::new();
+    let read = |value: &Value<'a>| {
+        let table = value.table(CERTIFICATE_KEYS)?;
+        let names = table.get("names").map(|value| names(value, &mut listed, "certificate")).unwrap_or_default();
+        Some(Served { key_pair: table.key_pair()?, names, table })
+    };
+    let all: Vec<_> = listener.get("certificates").map(Value::list).unwrap_or_default().iter().map(read).collect();
+    all.into_iter().collect()
+}
+
+fn routes<'a>(
+    listener: &Table<'a>,
+    mode: Option<Mode>,
+    pool: Option<usize>,
+    pools: &[PoolEntry<'_>],
+) -> Vec<Option<(Route, Table<'a>)>> {
+    let mut listed = HashSet::new();
+    let read = |value: &Value<'a>| {
+        let table = value.table(ROUTE_KEYS)?;
+        let value = table.require("names", "[\"api-int.example.com\"]");
+        let names = value.map(|value| names(value, &mut listed, "route")).unwrap_or_default();
+        for address in names.iter().filter(|name| name.parse::<IpAddr>().is_ok()) {
+            value?.error(
+                format!("{address} is an address, and a client that dials one sends no name to route by"),
+                "give that address a listener of its own",
+            );
+        }
+        let trusted_by = table.get("trusted_by").and_then(Value::roots);
+        let mode = table.get("mode").map_or(mode, |value| value.one_of(MODES));
+        let pool = table.get("pool").map_or(pool, |value| pool_index(value, pools));
+        Some((Route { names, mode: mode?, pool: pool?, trusted_by }, table))
+    };
+    listener.get("routes").map(Value::list).unwrap_or_default().iter().map(read).collect()
+}
+
+fn names(value: &Value<'_>, listed: &mut HashSet<String>, owner: &str) -> Vec<String> {
+    if value.is_empty_list() {
+        value.error("there are no names", "list at least one");
+    }
+    let mut names = Vec::new();
+    for (place, text) in value.words() {
+        let Some(name) = place.parsed(text, address::served_name) else { continue };
+        if !listed.insert(name.clone()) {
+            place.error(format!("{name} is listed twice"), format!("leave it with one {owner}"));
+        }
+        names.push(name);
+    }
+    names
+}
+
+fn pool_index(value: &Value<'_>, pools: &[PoolEntry<'_>]) -> Option<usize> {
+    let name = value.text()?;
+    pools.iter().position(|entry| entry.name == name).or_else(|| {
+        let names: Vec<_> =
+            pools.iter().map(|entry| entry.name).filter(|name| !name.contains(char::is_control)).collect();
+        let fix = match closest(name, names.iter().copied()) {
+            Some(name) => format!("did you mean \"{name}\"?"),
+            None => format!("add it under [pools], or use one that is there: {}", List(&names)),
+        };
+        value.fail(format!("no pool is named {}", quoted(name)), fix)
+    })
+}
+
+fn use_pool(route: &Route, table: &Table<'_>, addresses: &[SocketAddr], pools: &mut [PoolEntry<'_>]) {
+    let Some(read) = &mut pools[route.pool].read else { return };
+    read.used = true;
+    match (route.mode, read.pool.kind) {
+        (Mode::Terminate, PoolKind::Tcp) => table.get("mode").unwrap_or(&table.at).error(
+            format!("pool {} is of kind \"tcp\", which cannot be terminated", quoted(&read.pool.name)),
+            "set mode = \"passthrough\"",
+        ),
+        (Mode::Terminate, PoolKind::Apiserver) => read.pool.terminated = true,
+        (Mode::Passthrough, _) => {}
+    }
+    for (backend, place) in read.pool.backends.iter().zip(&read.places) {
+        if let Some(ours) = addresses.iter().find(|&&ours| backend.address.reaches(ours)) {
+            place.error(
+                format!("{} is the listener itself ({ours}), so connections would go round in a loop", backend.address),
+                "listen on another port, such as 7443, or on an address that the backend does not use",
+            );
+        }
+    }
+}
+
+fn terminations(
+    listener: &Listener,
+    pools: &[PoolEntry<'_>],
+    min_version: MinVersion,
+) -> HashMap<usize, Vec<Termination>> {
+    let mut terminations = HashMap::new();
+    for route in listener.all_routes().filter(|route| route.mode == Mode::Terminate) {
+        let client_ca = pools[route.pool].read.as_ref().and_then(|read| read.pool.client_ca.as_deref());
+        let termination = |key_pair: &KeyPair| Termination {
+            server: tls::server_config(key_pair, client_ca, min_version),
+            certificate: key_pair.info.clone(),
+            min_version,
+        };
+        terminations.entry(route.pool).or_insert_with(|| listener.certificates.iter().map(termination).collect());
+    }
+    terminations
+}
+
+fn networks(value: Option<&Value<'_>>) -> Vec<IpNet> {
+    let parse = |text: &str| {
+        let invalid = Invalid { problem: "is not a network", fix: "write one such as 10.0.0.0/24, or one address" };
+        text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from)).map_err(|_| invalid)
+    };
+    value.map(Value::words).unwrap_or_default().iter().filter_map(|(place, text)| place.parsed(text, parse)).collect()
+}
+
+fn min_version(value: &Value<'_>) -> Option<MinVersion> {
+    value.parsed(value.text()?, |text| match text.trim_start_matches(|c: char| c.is_ascii_alphabetic() || c == ' ') {
+        "1.2" | "12" => Ok(MinVersion::Tls12),
+        "1.3" | "13" => Ok(MinVersion::Tls13),
+        _ => Err(Invalid { problem: "is not a version that apilb speaks", fix: "write \"1.2\" or \"1.3\"" }),
+    })
+}

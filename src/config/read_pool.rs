@@ -1,0 +1,234 @@
+//! Reads one table under `pools`.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use http::HeaderValue;
+use http::uri::PathAndQuery;
+
+use super::address::APISERVER_PORT;
+use super::errors::quoted;
+use super::value::{Table, Value};
+use super::{Backend, Balance, FrontProxy, Health, Host, HostPort, Pool, PoolKind, ProxyVersion, Scheme};
+use crate::text;
+use crate::tls::{KeyPair, LoadError};
+
+pub const POOL_KEYS: &[&str] = &[
+    "kind",
+    "backends",
+    "ca",
+    "insecure_skip_verify",
+    "server_name",
+    "client_ca",
+    "front_proxy",
+    "balance",
+    "move_watches",
+    "send_proxy_protocol",
+    "health",
+];
+pub const BACKEND_KEYS: &[&str] = &["address", "weight", "backup", "drain"];
+pub const FRONT_PROXY_KEYS: &[&str] = &["cert", "key", "strip_headers"];
+pub const HEALTH_KEYS: &[&str] = &["scheme", "path", "port", "cert", "key", "token_file", "interval", "timeout"];
+const MAX_TOKEN_FILE: usize = 1 << 20;
+
+/// A pool while the listeners are read. It keeps its name even if it is broken, so that they report nothing false.
+pub struct PoolEntry<'a> {
+    pub name: &'a str,
+    pub read: Option<ReadPool<'a>>,
+}
+
+pub struct ReadPool<'a> {
+    pub pool: Pool,
+    /// Where each of its backends is written.
+    pub places: Vec<Value<'a>>,
+    pub used: bool,
+    table: Table<'a>,
+}
+
+impl PoolEntry<'_> {
+    /// Checks what depends on how the listeners use it.
+    pub fn finish(self) -> Option<Pool> {
+        let ReadPool { pool, used, table, .. } = self.read?;
+        if !used {
+            table.at.warn("no listener or route uses this pool", "name it in a listener, or remove it");
+        }
+        if pool.terminated && !table.has("ca") && !pool.insecure_skip_verify && !table.has("front_proxy") {
+            table.at.error(
+                "requests are terminated into this pool, so its backends must be verified, and ca is missing",
+                "add ca = \"/etc/kubernetes/pki/ca.crt\", or insecure_skip_verify = true",
+            );
+        }
+        if let Some(client_ca) = table.get("client_ca").filter(|_| pool.terminated && !table.has("front_proxy")) {
+            client_ca.warn(
+                "without front_proxy, a client that has only a certificate gets 401",
+                "add front_proxy = { cert = \"...\", key = \"...\" }, or pass those clients through",
+            );
+        }
+        Some(pool)
+    }
+}
+
+pub fn pool<'a>(name: &'a str, value: &Value<'a>) -> PoolEntry<'a> {
+    PoolEntry { name, read: value.table(POOL_KEYS).map(|table| read(name, table)) }
+}
+
+fn read<'a>(name: &str, table: Table<'a>) -> ReadPool<'a> {
+    let kinds = [("apiserver", PoolKind::Apiserver), ("tcp", PoolKind::Tcp)];
+    let balances = [("request", Balance::Request), ("connection", Balance::Connection)];
+    let versions = [("v1", ProxyVersion::V1), ("v2", ProxyVersion::V2)];
+    let kind = table.get("kind").and_then(|value| value.one_of(&kinds)).unwrap_or_default();
+    let (places, backends) = backends(&table, kind).into_iter().unzip();
+    let server_name = table.get("server_name").and_then(|value| value.parsed(value.text()?, Host::parse));
+    let pool = Pool {
+        name: name.into(),
+        kind,
+        backends,
+        ca: table.get("ca").and_then(Value::roots),
+        insecure_skip_verify: table.get("insecure_skip_verify").and_then(Value::boolean).unwrap_or(false),
+        server_name: server_name.map(|host| host.server_name()),
+        client_ca: table.get("client_ca").and_then(Value::roots),
+        front_proxy: table.get("front_proxy").and_then(front_proxy),
+        balance: table.get("balance").and_then(|value| value.one_of(&balances)).unwrap_or_default(),
+        move_watches: table.get("move_watches").and_then(Value::boolean).unwrap_or(true),
+        send_proxy_protocol: table.get("send_proxy_protocol").and_then(|value| value.one_of(&versions)),
+        health: health(&table, kind),
+        terminated: false,
+    };
+    refuse_contradictions(&table, &pool);
+    ReadPool { pool, places, used: false, table }
+}
+
+fn refuse_contradictions(table: &Table<'_>, pool: &Pool) {
+    if pool.kind == PoolKind::Tcp {
+        for value in ["client_ca", "front_proxy", "balance", "move_watches"].iter().filter_map(|key| table.get(key)) {
+            value.error("this has no meaning for a pool of kind \"tcp\", which is only passed through", "remove it");
+        }
+    } else if let Some(value) = table.get("send_proxy_protocol") {
+        value.error("an apiserver does not read the PROXY protocol", "remove it, or set kind = \"tcp\"");
+    }
+
+    let insecure = table.get("insecure_skip_verify").filter(|_| pool.insecure_skip_verify);
+    let front_proxy = table.get("front_proxy").filter(|_| pool.kind == PoolKind::Apiserver);
+    match (insecure, front_proxy) {
+        (Some(insecure), Some(_)) => insecure.error(
+            "this is refused with front_proxy: users' identities go only to a verified apiserver",
+            "remove it, and set ca",
+        ),
+        (Some(insecure), None) if table.has("ca") => insecure.error("this contradicts ca", "remove one of the two"),
+        (None, Some(front_proxy)) if !table.has("ca") => front_proxy.error(
+            "this needs ca: users' identities go only to a verified apiserver",
+            "add ca = \"/etc/kubernetes/pki/ca.crt\" to the pool",
+        ),
+        _ => {}
+    }
+    if let Some(front_proxy) = front_proxy.filter(|_| !table.has("client_ca")) {
+        front_proxy.error(
+            "this needs client_ca, to verify the certificates of the users that it vouches for",
+            "set the pool's client_ca to the apiserver's --client-ca-file",
+        );
+    }
+}
+
+fn backends<'a>(pool: &Table<'a>, kind: PoolKind) -> Vec<(Value<'a>, Backend)> {
+    let Some(list) = pool.require("backends", "[\"10.0.0.11:6443\"]") else { return Vec::new() };
+    if list.is_empty_list() {
+        list.error("there are no backends", "list at least one HOST:PORT");
+    }
+    let default_port = (kind == PoolKind::Apiserver).then_some(APISERVER_PORT);
+    let (mut backends, mut seen) = (Vec::new(), HashSet::new());
+    for item in list.list() {
+        let table = if item.is_table() { item.table(BACKEND_KEYS) } else { None };
+        let get = |key| table.as_ref().and_then(|table| table.get(key));
+        let weight = get("weight").and_then(|value| value.integer(1..=65_535)).unwrap_or(1);
+        let [backup, drain] = ["backup", "drain"].map(|key| get(key).and_then(Value::boolean).unwrap_or(false));
+        let addresses = table.as_ref().map_or(Some(&item), |table| table.require("address", "\"10.0.0.11:6443\""));
+        for (place, text) in addresses.map(Value::words).unwrap_or_default() {
+            let Some(address) = place.parsed(text, |text| HostPort::parse(text, default_port)) else { continue };
+            if !seen.insert(address.clone()) {
+                place.error(format!("{address} is listed twice"), "remove one; to send it more, give it a weight");
+            }
+            backends.push((place, Backend { address, weight, backup, drain }));
+        }
+    }
+    backends
+}
+
+fn front_proxy(value: &Value<'_>) -> Option<FrontProxy> {
+    let table = value.table(FRONT_PROXY_KEYS)?;
+    let header = |(place, text): (Value<'_>, &str)| {
+        let name = text.strip_suffix('*').unwrap_or(text);
+        if name.contains('*') || http::HeaderName::try_from(name).is_err() {
+            let problem = format!("{} is not a header's name", quoted(text));
+            return place.fail(problem, "write one such as \"X-User\", or a prefix such as \"X-Extra-*\"");
+        }
+        Some(text.to_ascii_lowercase())
+    };
+    let words = table.get("strip_headers").map(Value::words).unwrap_or_default();
+    let strip_headers = words.into_iter().filter_map(header).collect();
+    Some(FrontProxy { key_pair: client_key_pair(&table)?, strip_headers })
+}
+
+fn health(pool: &Table<'_>, kind: PoolKind) -> Health {
+    let table = pool.get("health").and_then(|value| value.table(HEALTH_KEYS));
+    let get = |key| table.as_ref().and_then(|table| table.get(key));
+    let credential = get("cert").or(get("key")).or(get("token_file"));
+    let schemes = [("https", Scheme::Https), ("http", Scheme::Http), ("tcp", Scheme::Tcp)];
+    let scheme = get("scheme").and_then(|value| value.one_of(&schemes)).unwrap_or(match get("path") {
+        _ if kind == PoolKind::Apiserver || credential.is_some() => Scheme::Https,
+        Some(_) if pool.has("ca") => Scheme::Https,
+        Some(_) => Scheme::Http,
+        None => Scheme::Tcp,
+    });
+    if let Some(credential) = credential.filter(|_| scheme != Scheme::Https) {
+        credential.error("a probe has credentials only over https", "set scheme = \"https\", or remove them");
+    }
+    if let Some(path) = get("path").filter(|_| scheme == Scheme::Tcp) {
+        path.error("a probe with scheme \"tcp\" asks for no path", "set scheme = \"https\" or \"http\", or remove it");
+    }
+    if let Some(token_file) = get("token_file").filter(|_| !pool.has("ca")) {
+        token_file.warn("the token is not sent, since the backends are not verified", "set the pool's ca");
+    }
+    let default_path = PathAndQuery::from_static(if kind == PoolKind::Apiserver { "/readyz" } else { "/" });
+    Health {
+        scheme,
+        path: get("path").and_then(url_path).unwrap_or(default_path),
+        port: get("port").and_then(|value| value.integer(1..=u16::MAX)),
+        key_pair: table.as_ref().filter(|table| table.has("cert") || table.has("key")).and_then(client_key_pair),
+        authorization: get("token_file").and_then(bearer).filter(|_| pool.has("ca")),
+        interval: get("interval").and_then(Value::duration).unwrap_or(Duration::from_secs(1)),
+        timeout: get("timeout").and_then(Value::duration).unwrap_or(Duration::from_millis(1500)),
+    }
+}
+
+pub fn url_path(value: &Value<'_>) -> Option<PathAndQuery> {
+    let text = value.text()?;
+    let path = text.parse().ok().filter(|_| text.starts_with('/'));
+    path.or_else(|| value.fail(format!("{} is not a URL's path", quoted(text)), "write one such as \"/healthz\""))
+}
+
+fn client_key_pair(table: &Table<'_>) -> Option<KeyPair> {
+    let key_pair = table.key_pair()?;
+    if !key_pair.suits_clients() {
+        table.get("cert")?.warn(
+            format!("backends will refuse {}, which is not for clients", key_pair.info),
+            "use a certificate with the extended key usage clientAuth",
+        );
+    }
+    Some(key_pair)
+}
+
+fn bearer(value: &Value<'_>) -> Option<HeaderValue> {
+    let path = value.input_path()?;
+    let bytes = match text::read_limited(&path, MAX_TOKEN_FILE) {
+        Ok(bytes) => bytes,
+        Err(error) => return value.unloadable(&LoadError::unreadable(&path, &error)),
+    };
+    let content = text::decode(&bytes);
+    let token = content.trim().trim_start_matches("Bearer ");
+    let one_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    let Some(mut header) = HeaderValue::try_from(format!("Bearer {token}")).ok().filter(|_| one_word) else {
+        return value.fail(format!("{} does not hold one token", path.display()), "put the token in it, alone");
+    };
+    header.set_sensitive(true);
+    Some(header)
+}

@@ -1,0 +1,133 @@
+//! The text that is being read, with all that has been found wrong in it and every file that it has named.
+
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::errors::{Errors, Problem, Warning, looks_secret};
+use crate::text;
+use crate::tls::{LoadError, Roots};
+
+const MAX_BYTES: usize = 1 << 20;
+/// Past this many, the file is probably no configuration at all.
+const MAX_PROBLEMS: usize = 50;
+const MAX_EXCERPT: usize = 1000;
+
+pub fn read(path: &Path) -> Result<String, Errors> {
+    match text::read_limited(path, MAX_BYTES) {
+        Ok(bytes) => Ok(text::decode(&bytes).into_owned()),
+        Err(error) => {
+            let error = LoadError::unreadable(path, &error);
+            Err(Errors(vec![Problem { file: Some(path.to_owned()), ..Problem::new(error.cause(), error.fix) }]))
+        }
+    }
+}
+
+pub struct Source {
+    pub text: String,
+    /// `None` for text that was made from flags.
+    pub path: Option<PathBuf>,
+    errors: RefCell<Vec<Problem>>,
+    warnings: RefCell<Vec<Problem>>,
+    files: RefCell<BTreeSet<PathBuf>>,
+    bundles: RefCell<HashMap<PathBuf, Result<Arc<Roots>, LoadError>>>,
+}
+
+impl Source {
+    pub fn new(text: &str, path: Option<&Path>) -> Result<Self, Errors> {
+        if text.len() > MAX_BYTES {
+            let problem = Problem::new("the configuration is larger than the limit of 1 MiB", "shorten it");
+            return Err(Errors(vec![problem]));
+        }
+        // Editors leave a byte order mark in front, DOS an end-of-file mark behind, and old Macs end lines in CR.
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
+        Ok(Self {
+            text: text.replace("\r\n", "\n").replace('\r', "\n"),
+            path: path.map(Path::to_owned),
+            errors: RefCell::default(),
+            warnings: RefCell::default(),
+            files: RefCell::default(),
+            bundles: RefCell::default(),
+        })
+    }
+
+    pub fn error(&self, span: Range<usize>, message: String, fix: String) {
+        self.add(&mut self.errors.borrow_mut(), span, message, fix);
+    }
+
+    pub fn warn(&self, span: Range<usize>, message: String, fix: String) {
+        self.add(&mut self.warnings.borrow_mut(), span, message, fix);
+    }
+
+    /// Makes a path from the file absolute, leaving symbolic links as they are.
+    pub fn resolve(&self, path: &str) -> PathBuf {
+        let joined = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path);
+        std::path::absolute(&joined).unwrap_or(joined)
+    }
+
+    pub fn depends_on(&self, path: &Path) {
+        self.files.borrow_mut().insert(path.to_owned());
+    }
+
+    /// Reads each bundle once, so that two keys that name it see the same content.
+    pub fn bundle(&self, path: &Path) -> Result<Arc<Roots>, LoadError> {
+        self.bundles.borrow_mut().entry(path.to_owned()).or_insert_with(|| Roots::load(path).map(Arc::new)).clone()
+    }
+
+    pub fn take_errors(&self) -> Errors {
+        Errors(in_order(self.errors.take()))
+    }
+
+    pub fn take_warnings(&self) -> Vec<Warning> {
+        in_order(self.warnings.take()).into_iter().map(Warning).collect()
+    }
+
+    pub fn take_files(&self) -> Vec<PathBuf> {
+        self.files.take().into_iter().collect()
+    }
+
+    /// The line that holds the byte at `offset`.
+    pub fn line_at(&self, offset: usize) -> Range<usize> {
+        let (before, after) = self.text.split_at(self.text.floor_char_boundary(offset));
+        before.rfind('\n').map_or(0, |at| at + 1)..before.len() + after.find('\n').unwrap_or(after.len())
+    }
+
+    fn add(&self, problems: &mut Vec<Problem>, span: Range<usize>, message: String, fix: String) {
+        if problems.len() == MAX_PROBLEMS {
+            let message = format!("there is more to report than these {MAX_PROBLEMS}");
+            problems.push(Problem::new(message, "mend these, and run again"));
+        }
+        if problems.len() > MAX_PROBLEMS {
+            return;
+        }
+        let mut problem = Problem::new(message, fix);
+        if self.path.is_some() {
+            let line = self.line_at(span.start);
+            let within = |offset: usize| self.text.floor_char_boundary(offset.clamp(line.start, line.end)) - line.start;
+            let text = &self.text[line.clone()];
+            problem.file.clone_from(&self.path);
+            problem.line = Some(self.text[..line.start].matches('\n').count() + 1);
+            problem.excerpt = self.may_show(text).then(|| (text.to_owned(), within(span.start)..within(span.end)));
+        }
+        problems.push(problem);
+    }
+
+    /// Errors reach logs and chat rooms, and people paste keys and tokens where a path belongs.
+    fn may_show(&self, line: &str) -> bool {
+        let lower = line.to_ascii_lowercase();
+        let telling =
+            ["token", "bearer", "secret", "password", "authorization"].iter().any(|word| lower.contains(word));
+        // A line with no key may be the rest of a value, or a token's file given as the configuration.
+        let keyed = line.contains(['=', '[', '"']) && !line.trim().is_empty();
+        let plain = line.len() <= MAX_EXCERPT && !line.contains(|c: char| c.is_control() && c != '\t');
+        keyed && plain && !telling && !looks_secret(line) && !self.text.contains("PRIVATE KEY-----")
+    }
+}
+
+fn in_order(mut problems: Vec<Problem>) -> Vec<Problem> {
+    problems.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
+    problems.dedup_by(|a, b| (a.line, &a.message) == (b.line, &b.message));
+    problems
+}

@@ -1,0 +1,293 @@
+//! Typed reading of TOML. A method that gives `None` for a value that is there has recorded an error.
+
+use std::fmt::Display;
+use std::ops::{Range, RangeInclusive};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use toml::de::DeValue;
+
+use super::address::Invalid;
+use super::errors::{looks_secret, quoted};
+use super::source::Source;
+use crate::text::{List, printable};
+use crate::tls::{KeyPair, LoadError, Roots};
+
+/// Long enough to mean "never", short enough to add to any clock.
+const MAX_DURATION: Duration = Duration::from_hours(365 * 24);
+
+#[derive(Clone)]
+pub struct Value<'a> {
+    source: &'a Source,
+    /// Such as `pools.api.ca`.
+    key: String,
+    span: Range<usize>,
+    value: &'a DeValue<'a>,
+}
+
+pub struct Table<'a> {
+    pub at: Value<'a>,
+    entries: Vec<(&'static str, Value<'a>)>,
+}
+
+impl<'a> Table<'a> {
+    pub fn get(&self, key: &str) -> Option<&Value<'a>> {
+        self.entries.iter().find(|(name, _)| *name == key).map(|(_, value)| value)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.get(key).is_some()
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Option<&Value<'a>> {
+        self.get(key).or_else(|| self.at.fail(format!("{key} is missing"), format!("add {key} = {example}")))
+    }
+
+    /// From the keys `cert` and `key`.
+    pub fn key_pair(&self) -> Option<KeyPair> {
+        let (cert, key) = (self.require("cert", "\"FILE.crt\""), self.require("key", "\"FILE.key\""));
+        let (cert_path, key_path) = (cert.and_then(Value::input_path), key.and_then(Value::input_path));
+        let (cert, key, cert_path, key_path) = (cert?, key?, cert_path?, key_path?);
+        match KeyPair::load(&cert_path, &key_path) {
+            Ok(key_pair) => Some(key_pair),
+            Err(error) if error.file.as_ref() == Some(&cert_path) => {
+                if let Err(error) = std::fs::File::open(&key_path) {
+                    key.unloadable::<()>(&LoadError::unreadable(&key_path, &error));
+                }
+                cert.unloadable(&error)
+            }
+            Err(error) => key.unloadable(&error),
+        }
+    }
+}
+
+impl<'a> Value<'a> {
+    pub fn root(source: &'a Source, value: &'a DeValue<'a>) -> Self {
+        Self { source, key: String::new(), span: 0..0, value }
+    }
+
+    pub fn error(&self, problem: impl Display, fix: impl Into<String>) {
+        self.source.error(self.span.clone(), self.sentence(problem), fix.into());
+    }
+
+    pub fn fail<T>(&self, problem: impl Display, fix: impl Into<String>) -> Option<T> {
+        self.error(problem, fix);
+        None
+    }
+
+    pub fn warn(&self, problem: impl Display, fix: impl Into<String>) {
+        self.source.warn(self.span.clone(), self.sentence(problem), fix.into());
+    }
+
+    /// Refuses any other key. One that is only misspelt is still read, so that its value is checked in the same run.
+    pub fn table(&self, keys: &[&'static str]) -> Option<Table<'a>> {
+        let (mut entries, mut guessed) = (Vec::new(), Vec::new());
+        for (name, at, value) in self.entries()? {
+            if let Some(&key) = keys.iter().find(|&&key| key == name) {
+                entries.push((key, value));
+                continue;
+            }
+            let fix = match closest(name, keys.iter().copied()) {
+                Some(key) => {
+                    guessed.push((key, value));
+                    format!("did you mean {key}?")
+                }
+                None => format!("remove it, or move it to its own table; the keys here are {}", List(keys)),
+            };
+            at.error(format!("unknown key {}", quoted(name)), fix);
+        }
+        entries.extend(guessed);
+        Some(Table { at: self.clone(), entries })
+    }
+
+    /// Each entry's name, the place of that name, and its value, in the file's order.
+    pub fn entries(&self) -> Option<Vec<(&'a str, Self, Self)>> {
+        let DeValue::Table(table) = self.value else {
+            return self.mistyped(&format!("a table, under [{}] with single brackets or inside {{ }}", self.key));
+        };
+        let mut entries = Vec::new();
+        for (name, value) in table {
+            let dot = if self.key.is_empty() { "" } else { "." };
+            let key = format!("{}{dot}{}", self.key, printable(name.get_ref(), 64));
+            let child = Self { source: self.source, key, span: value.span(), value: value.get_ref() };
+            entries.push((&**name.get_ref(), Self { span: name.span(), ..self.clone() }, child));
+        }
+        entries.sort_by_key(|(_, at, _)| at.span.start);
+        Some(entries)
+    }
+
+    /// A value that is no list counts as a list of one.
+    pub fn list(&self) -> Vec<Self> {
+        match self.value {
+            DeValue::Array(items) => {
+                items.iter().map(|item| Self { span: item.span(), value: item.get_ref(), ..self.clone() }).collect()
+            }
+            _ => vec![self.clone()],
+        }
+    }
+
+    /// The items of a list, or of a string that has commas or spaces between them, each with its place.
+    pub fn words(&self) -> Vec<(Self, &'a str)> {
+        let mut words = Vec::new();
+        for item in self.list() {
+            let Some(text) = item.text() else { continue };
+            let before = words.len();
+            let pieces = text.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
+            words.extend(pieces.filter(|word| !word.is_empty()).map(|word| (item.clone(), word)));
+            if words.len() == before {
+                item.error("there are only separators here", "write a value");
+            }
+        }
+        words
+    }
+
+    pub fn is_table(&self) -> bool {
+        self.value.is_table()
+    }
+
+    pub fn is_empty_list(&self) -> bool {
+        self.value.as_array().is_some_and(|items| items.is_empty())
+    }
+
+    /// Trimmed, and not empty. A number or a boolean reads as it was written.
+    pub fn text(&self) -> Option<&'a str> {
+        let text = match self.value {
+            DeValue::String(text) => text.trim(),
+            DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_) => &self.source.text[self.span.clone()],
+            _ => return self.mistyped("one value"),
+        };
+        if text.is_empty() { self.fail("the value is empty", "write a value, or remove the key") } else { Some(text) }
+    }
+
+    pub fn parsed<T>(&self, text: &str, parse: impl FnOnce(&str) -> Result<T, Invalid>) -> Option<T> {
+        parse(text).map_err(|why| self.error(format!("{} {}", quoted(text), why.problem), why.fix)).ok()
+    }
+
+    /// In any case.
+    pub fn one_of<T: Copy>(&self, choices: &[(&'static str, T)]) -> Option<T> {
+        let text = self.text()?;
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, choice)| *choice).or_else(|| {
+            let fix = closest(text, names.iter().copied()).map(|name| format!("did you mean \"{name}\"?"));
+            self.fail(
+                format!("{} is not one of {}", quoted(text), List(&names)),
+                fix.unwrap_or("use one of those".into()),
+            )
+        })
+    }
+
+    pub fn boolean(&self) -> Option<bool> {
+        self.one_of(&[("true", true), ("false", false)])
+    }
+
+    pub fn integer<T: TryFrom<u64> + PartialOrd + Display>(&self, range: RangeInclusive<T>) -> Option<T> {
+        let text = self.text()?;
+        let number = match self.value.as_integer() {
+            Some(integer) => u64::from_str_radix(integer.as_str(), integer.radix()),
+            None => text.parse(),
+        };
+        number.ok().and_then(|number| T::try_from(number).ok()).filter(|number| range.contains(number)).or_else(|| {
+            let problem = format!("{} is not a whole number from {} to {}", quoted(text), range.start(), range.end());
+            self.fail(problem, "write one in that range")
+        })
+    }
+
+    pub fn size(&self, range: RangeInclusive<usize>) -> Option<usize> {
+        let text = self.text()?;
+        let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '_').unwrap_or(text.len()));
+        let scale: Option<usize> = match unit.trim().to_ascii_lowercase().as_str() {
+            "" | "b" => Some(1),
+            "kib" | "ki" => Some(1 << 10),
+            "mib" | "mi" => Some(1 << 20),
+            "gib" | "gi" => Some(1 << 30),
+            "kb" => Some(1_000),
+            "mb" => Some(1_000_000),
+            "gb" => Some(1_000_000_000),
+            _ => None,
+        };
+        let size = scale.zip(digits.replace('_', "").parse().ok()).and_then(|(scale, count)| scale.checked_mul(count));
+        size.filter(|size| range.contains(size)).or_else(|| {
+            let (least, most) = (range.start() >> 10, range.end() >> 20);
+            let problem = format!("{} is not a size from {least} KiB to {most} MiB", quoted(text));
+            self.fail(problem, "write a whole number of bytes, or one with KiB, MiB or GiB, such as \"2MiB\"")
+        })
+    }
+
+    pub fn duration(&self) -> Option<Duration> {
+        let duration = self.duration_or_zero()?;
+        if duration < Duration::from_millis(1) {
+            self.fail("it must be 1ms or more", "raise it, or remove the key")
+        } else {
+            Some(duration)
+        }
+    }
+
+    pub fn duration_or_zero(&self) -> Option<Duration> {
+        let text = self.text()?;
+        // Not in lower case as a whole: to humantime, M is a month.
+        let parsed = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
+        match parsed.or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok()) {
+            Some(duration) if duration <= MAX_DURATION => Some(duration),
+            Some(_) => self.fail(format!("{} is more than a year", quoted(text)), "write \"365d\" at most"),
+            None if text.parse::<u32>().is_ok() => {
+                self.fail(format!("{text} has no unit"), format!("write \"{text}s\" or \"{text}ms\""))
+            }
+            None => self.fail(format!("{} is not a duration", quoted(text)), "write one such as \"1500ms\" or \"5m\""),
+        }
+    }
+
+    pub fn path(&self) -> Option<PathBuf> {
+        match self.text()? {
+            text if text.contains(['\n', '\0']) || text.contains("-----BEGIN") => {
+                self.fail("this is a file's content, not its path", "save it in a file, and write the path here")
+            }
+            text => Some(self.source.resolve(text)),
+        }
+    }
+
+    /// The path of a file whose change calls for a reload.
+    pub fn input_path(&self) -> Option<PathBuf> {
+        self.path().inspect(|path| self.source.depends_on(path))
+    }
+
+    pub fn roots(&self) -> Option<Arc<Roots>> {
+        self.source.bundle(&self.input_path()?).map_or_else(|error| self.unloadable(&error), Some)
+    }
+
+    pub fn unloadable<T>(&self, error: &LoadError) -> Option<T> {
+        let written = self.value.as_str().unwrap_or_default().trim();
+        let missing = !error.file.as_deref().is_some_and(Path::exists);
+        // What names no file may be the secret itself.
+        let hidden = missing && !written.starts_with('/') && (looks_secret(written) || self.key.contains("token"));
+        let cause = if hidden { format!("the file {}", error.problem) } else { error.cause() };
+        let hint = match written.as_bytes() {
+            _ if !missing => "",
+            _ if written.contains('$') || written.starts_with('~') => "; ~ and variables are not expanded",
+            [b'/', ..] => "",
+            _ => "; a relative one starts at the configuration's folder",
+        };
+        self.fail(cause, format!("{}{hint}", error.fix))
+    }
+
+    fn mistyped<T>(&self, wanted: &str) -> Option<T> {
+        let found = if self.value.is_array() { "list" } else { self.value.type_str() };
+        self.fail(format!("a value of type {found} does not fit here"), format!("write {wanted}"))
+    }
+
+    fn sentence(&self, problem: impl Display) -> String {
+        match (self.key.as_str(), &self.source.path) {
+            ("", _) => problem.to_string(),
+            (key, Some(_)) => format!("{key}: {problem}"),
+            (key, None) if key.starts_with("pools") => format!("--backend: {problem}"),
+            (_, None) => format!("--listen: {problem}"),
+        }
+    }
+}
+
+/// The candidate that `typed` is probably a slip for.
+pub fn closest<'a>(typed: &str, candidates: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.get(..typed.floor_char_boundary(64))?.to_ascii_lowercase().replace('-', "_");
+    let scored = candidates.map(|candidate| (strsim::jaro_winkler(&typed, candidate), candidate));
+    scored.filter(|(score, _)| *score >= 0.85).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+}
