@@ -19,6 +19,8 @@ pub struct Handshake {
     /// The client's or the backend's address.
     pub peer: String,
     pub sni: Option<String>,
+    /// In passthrough, the backend that a client was connected to.
+    pub backend: Option<String>,
     /// The certificate that we presented.
     pub ours: Option<Arc<CertificateInfo>>,
     /// The certificate that the peer presented.
@@ -38,7 +40,7 @@ impl Handshake {
         fix: impl Into<String>,
     ) -> Self {
         let (peer, message) = (peer.to_string(), format!("{side} {peer} {did}"));
-        Self { side, cause, peer, sni: None, ours: None, theirs: None, message, fix: fix.into() }
+        Self { side, cause, peer, sni: None, backend: None, ours: None, theirs: None, message, fix: fix.into() }
     }
 
     pub fn with_sni(self, sni: Option<&str>) -> Self {

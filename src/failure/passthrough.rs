@@ -9,10 +9,10 @@ use crate::text::List;
 use crate::tls::ClientHello;
 
 impl Handshake {
-    /// The record's side is the end that sent the alert.
+    /// The record's side is the end that sent the alert, which is `None` if it was encrypted.
     pub fn of_passthrough(
         from: Side,
-        alert: AlertDescription,
+        alert: Option<AlertDescription>,
         client: SocketAddr,
         backend: SocketAddr,
         hello: &ClientHello,
@@ -21,10 +21,14 @@ impl Handshake {
             Side::Client => (client, format!("backend {backend}")),
             Side::Backend => (backend, format!("client {client}")),
         };
-        let cause = Cause::of_alert(alert);
+        let cause = alert.map_or(Cause::PeerRejectedCertificate, Cause::of_alert);
+        let (surely, said) = match alert {
+            Some(alert) => ("", offer::alert(alert)),
+            None => ("probably ", "it sent an encrypted alert in place of finishing the handshake".into()),
+        };
         let (did, fix) = match (cause, from) {
             (Cause::PeerRejectedCertificate, Side::Client) => (
-                format!("refused the certificate of {other}"),
+                format!("{surely}refused the certificate of {other}"),
                 "run `apilb check --live` to see the certificate that the backend serves for this name, \
                  and compare its issuer, names and dates with the client's kubeconfig",
             ),
@@ -50,7 +54,8 @@ impl Handshake {
             ),
             _ => (format!("ended the handshake with {other}"), "see the logs of both ends"),
         };
-        let did = format!("{did} (passthrough; {})", offer::alert(alert));
-        Self::new(from, cause, peer, did, fix).with_sni(hello.sni.as_deref())
+        let did = format!("{did} (passthrough; {said})");
+        Self { backend: Some(backend.to_string()), ..Self::new(from, cause, peer, did, fix) }
+            .with_sni(hello.sni.as_deref())
     }
 }

@@ -1,1 +1,130 @@
-//! upstream/dial
+//! The TLS handshake with a backend.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, HandshakeKind};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use crate::failure::{Cause, Dialled, Handshake, Side};
+use crate::net::Socket;
+use crate::tls::{self, CertificateInfo, KeyPair, Roots};
+
+/// Enough to tell a TLS record from an HTTP status line.
+const RECORD_HEADER: usize = 5;
+
+/// Makes connections with one identity. Clones share their TLS sessions.
+#[derive(Clone)]
+pub struct Dialer {
+    config: Arc<ClientConfig>,
+    roots: Option<Arc<Roots>>,
+    ours: Option<Arc<CertificateInfo>>,
+}
+
+impl Dialer {
+    /// With no `roots` the backend is not verified.
+    pub fn new(roots: Option<&Arc<Roots>>, identity: Option<&KeyPair>, alpn: &[&[u8]]) -> Self {
+        let ours = identity.map(|key_pair| key_pair.info.clone());
+        Self { config: tls::client_config(roots, identity, alpn), roots: roots.cloned(), ours }
+    }
+
+    pub async fn handshake(
+        &self,
+        socket: Socket,
+        address: SocketAddr,
+        name: &ServerName<'static>,
+        timeout: Duration,
+    ) -> Result<TlsStream<Socket>, Box<Handshake>> {
+        let host = name.to_str();
+        let dialled = self.dialled(address, &host);
+        // Boxed, so that a handshake's state is not part of every request that might need one.
+        let attempt = Box::pin(tokio::time::timeout(timeout, self.connect(socket, name, dialled)));
+        let stream = attempt.await.map_err(|_| dialled.stalled(timeout))??;
+        self.recheck(stream.get_ref().1, dialled)?;
+        Ok(stream)
+    }
+
+    /// In TLS 1.3 a backend judges our certificate after our handshake is done, and the first read gets its alert.
+    pub fn explain(
+        &self,
+        error: &(dyn Error + 'static),
+        address: SocketAddr,
+        name: &ServerName<'static>,
+    ) -> Option<Handshake> {
+        self.dialled(address, &name.to_str()).tls_failed(error)
+    }
+
+    async fn connect(
+        &self,
+        socket: Socket,
+        name: &ServerName<'static>,
+        dialled: Dialled<'_>,
+    ) -> Result<TlsStream<Socket>, Box<Handshake>> {
+        // We send the hello ourselves, to see the first bytes of the answer before rustls takes them.
+        let mut hello = Vec::new();
+        let mut connect = TlsConnector::from(self.config.clone())
+            .connect_with(name.clone(), socket, |connection| _ = connection.write_tls(&mut hello));
+        if let Some(socket) = connect.get_mut() {
+            greet(socket, &hello, dialled).await?;
+        }
+        let (result, asked) = tls::note_certificate_request(connect).await;
+        let dialled = Dialled { asked, ..dialled };
+        result.map_err(|error| Box::new(dialled.tls_failed(&error).unwrap_or_else(|| dialled.broke_off(&error))))
+    }
+
+    /// Resumption skips the verifier, and the certificate may have expired since.
+    fn recheck(&self, connection: &ClientConnection, dialled: Dialled<'_>) -> Result<(), Box<Handshake>> {
+        let Some(roots) = self.roots.as_ref().filter(|_| connection.handshake_kind() == Some(HandshakeKind::Resumed))
+        else {
+            return Ok(());
+        };
+        let chain = connection.peer_certificates().unwrap_or_default();
+        roots.verify_server(chain, Some(dialled.name), SystemTime::now()).map(drop).map_err(|why| {
+            let theirs = chain.first().and_then(|der| CertificateInfo::from_der(der));
+            Box::new(dialled.we_refused(theirs.map(Arc::new), &why))
+        })
+    }
+
+    fn dialled<'a>(&'a self, address: SocketAddr, name: &'a str) -> Dialled<'a> {
+        Dialled { address, name, ours: self.ours.as_ref(), alpn: &self.config.alpn_protocols, asked: false }
+    }
+}
+
+/// Sends the ClientHello, and leaves the answer unread if it is TLS.
+async fn greet(socket: &mut Socket, hello: &[u8], dialled: Dialled<'_>) -> Result<(), Box<Handshake>> {
+    // If this fails the backend has closed, and what it said before is still worth reading.
+    let _ = socket.write_all(hello).await;
+    while socket.unread().len() < RECORD_HEADER && matches!(socket.read_ahead().await, Ok(1..)) {}
+    match socket.unread() {
+        [] => Err(Box::new(dialled.closed_early())),
+        [21 | 22, 3, ..] => Ok(()),
+        other => Err(Box::new(dialled.answered_with(other))),
+    }
+}
+
+/// After a probe in plain HTTP has failed: finds out whether that was because the port speaks TLS.
+pub async fn wants_tls(address: SocketAddr, timeout: Duration) -> Option<Handshake> {
+    let stream = tokio::time::timeout(timeout, TcpStream::connect(address)).await.ok()?.ok()?;
+    let outcome =
+        Dialer::new(None, None, &[]).handshake(Socket::new(stream), address, &address.ip().into(), timeout).await;
+    let theirs = match outcome {
+        Ok(stream) => {
+            stream.get_ref().1.peer_certificates().and_then(|chain| CertificateInfo::from_der(chain.first()?))
+        }
+        Err(failure)
+            if matches!(failure.cause, Cause::PlainHttp | Cause::NotTls | Cause::ClosedEarly | Cause::Timeout) =>
+        {
+            return None;
+        }
+        Err(_) => None,
+    };
+    let did = "speaks TLS, and our probe spoke plain HTTP";
+    let fix = "set the pool's health.scheme = \"https\"";
+    Some(Handshake::new(Side::Backend, Cause::TlsExpected, address, did, fix).with_theirs(theirs.map(Arc::new)))
+}
