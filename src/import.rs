@@ -1,1 +1,61 @@
-//! import
+//! Turns an nginx or HAProxy file into the apilb configuration that does the same job.
+//!
+//! Each tool's grammar yields a tree of [`directive::Directive`]s. Its translation fills a [`plan::Plan`] and marks
+//! each directive that it deals with; a last sweep gives every unmarked one a verdict, so none is lost in silence.
+
+mod address;
+mod directive;
+pub mod haproxy;
+pub mod nginx;
+mod notes;
+mod plan;
+mod render;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, ToSocketAddrs};
+use std::path::Path;
+
+pub use notes::{Kind, Notes};
+pub use source::{Error, printable};
+
+/// The program whose file is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Tool {
+    Nginx,
+    Haproxy,
+}
+
+/// What an import yields.
+pub struct Import {
+    /// The configuration's text. `None` when the file balances nothing that apilb can.
+    pub config: Option<String>,
+    pub notes: Notes,
+}
+
+/// What a file can refer to, apart from other files.
+#[derive(Clone, Copy)]
+pub struct Machine {
+    pub variable: fn(&str) -> Option<String>,
+    pub resolve: fn(&str) -> Vec<IpAddr>,
+}
+
+/// Reads `path` and the files that it includes, and translates them.
+pub fn import(tool: Tool, path: &Path, machine: Machine) -> Result<Import, Error> {
+    let mut notes = Notes::default();
+    let plan = match tool {
+        Tool::Nginx => nginx::translate(path, machine, &mut notes)?,
+        Tool::Haproxy => haproxy::translate(path, machine, &mut notes)?,
+    };
+    let config = (!plan.listeners.is_empty()).then(|| render::config(&plan, path, &notes));
+    Ok(Import { config, notes })
+}
+
+impl Machine {
+    /// This process's environment and resolver.
+    pub const THIS: Self = Self {
+        variable: |name| std::env::var(name).ok(),
+        resolve: |name| (name, 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip()).collect(),
+    };
+}

@@ -1,0 +1,224 @@
+//! Makes a pool of a `backend` or `listen` section: its servers, their TLS, and their health check.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use super::bind::key_files;
+use super::check::Check;
+use super::options::{Options, split_address};
+use super::{Context, Proxy, time};
+use crate::config::{HostPort, Mode, PoolKind, ProxyVersion};
+use crate::import::address;
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, listed, say};
+use crate::import::plan::{Backend, Clues, Pool};
+use crate::import::source::Error;
+
+/// Keywords that can differ between a pool's servers.
+const OF_A_SERVER: &str = "weight backup no-backup disabled enabled check no-check track";
+/// Keywords that apilb has once for a pool.
+const OF_A_POOL: &str = "ssl no-ssl check-ssl no-check-ssl verify verifyhost ca-file crt sni check-sni port inter send-proxy* no-send-proxy*";
+const SYSTEM_BUNDLES: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
+
+/// The side that faces clients.
+pub struct Front<'a> {
+    pub proxy: &'a Proxy<'a>,
+    pub tls: bool,
+    pub addresses: &'a [SocketAddr],
+    pub client_ca: Option<PathBuf>,
+}
+
+/// A `server` line, with what `default-server` lines above it gave it.
+struct Server<'a> {
+    line: &'a Directive,
+    address: &'a str,
+    options: Options<'a>,
+}
+
+/// Adds the pool to the plan and returns its index, or else the reason why apilb cannot serve it.
+/// `twins` are other backends with the same servers, which become the same pool.
+pub fn add(
+    proxy: &Proxy,
+    twins: &[&Proxy],
+    front: &Front,
+    cx: &mut Context,
+) -> Result<Result<usize, &'static str>, Error> {
+    if proxy.is_disabled() {
+        return Ok(Err("its backend is disabled"));
+    }
+    let servers = servers(proxy)?;
+    let mut backends = Vec::new();
+    for server in &servers {
+        match backend(server, front)? {
+            Ok(backend) => backend.join(&mut backends),
+            Err(why) => cx.notes.add(Kind::LeftOut, server.line, why),
+        }
+    }
+    let Some(first) = servers.first().filter(|_| !backends.is_empty()) else { return Ok(Err("it leads to no server")) };
+    if first.options.is_on("ssl") != front.tls {
+        return Ok(Err(say::NOT_TLS_ON_BOTH_SIDES));
+    }
+    let check =
+        Check::read(proxy, servers.iter().map(|server| &server.options).find(|options| options.is_on("check")))?;
+    let alone = cx.proxies.iter().filter(|proxy| proxy.section.children().iter().any(is_server)).count() == 1;
+    let likely = match &check.path {
+        Some(path) if check.tls => alone || matches!(path.as_str(), "/readyz" | "/livez"),
+        Some(_) if check.port.is_none() => false,
+        _ => alone,
+    };
+    let clues = Clues { name: proxy.name(), listen_port: Some(front.addresses[0].port()), likely: likely || front.tls };
+    let mut pool = Pool::new(backends, if front.tls { Mode::Terminate } else { Mode::Passthrough }, &clues);
+    pool.send_proxy_protocol = match first.options.last_of("send-proxy* no-send-proxy*").map(|keyword| keyword.name) {
+        Some("send-proxy") => Some(ProxyVersion::V1),
+        name => name.filter(|name| !name.starts_with("no-")).map(|_| ProxyVersion::V2),
+    };
+    let plain_http = (front.proxy.is_http() | proxy.is_http()) && !front.tls;
+    if plain_http || pool.send_proxy_protocol.is_some() {
+        pool.kind = PoolKind::Tcp;
+    }
+    if front.tls && pool.kind == PoolKind::Tcp {
+        return Ok(Err(say::TERMINATES_OTHER));
+    }
+    if plain_http {
+        cx.notes.add(Kind::Changed, proxy.section, "plain HTTP is relayed as TCP, and gains no forwarding headers");
+    }
+
+    pool.health = check.health(pool.kind, cx);
+    if front.tls || check.tls {
+        verification(first, &mut pool, cx);
+    }
+    if !front.tls && check.tls {
+        pool.health.identity = first.options.value("crt").map(|name| key_files(cx.file("crt-base", name)));
+    }
+    for each in [proxy].iter().chain(twins) {
+        rest_of(each, front, &mut pool, cx)?;
+    }
+    pool.note_gaps(first.line, cx.notes);
+    Ok(Ok(cx.plan.add_pool(if twins.is_empty() { proxy } else { front.proxy }.name(), pool)))
+}
+
+pub fn is_server(line: &Directive) -> bool {
+    matches!(&*line.name, "server" | "server-template")
+}
+
+pub fn same_servers(a: &Proxy, b: &Proxy) -> bool {
+    let addresses = |proxy: &Proxy| {
+        let lines = proxy.section.children().iter().filter(|line| is_server(line));
+        lines.map(|line| line.arg(address_index(line)).to_owned()).collect::<BTreeSet<_>>()
+    };
+    addresses(a) == addresses(b)
+}
+
+fn address_index(line: &Directive) -> usize {
+    if line.name == "server" { 1 } else { 2 }
+}
+
+fn servers<'a>(proxy: &Proxy<'a>) -> Result<Vec<Server<'a>>, Error> {
+    let mut defaults = Options::default();
+    let mut servers = Vec::new();
+    for line in proxy.lines.0.iter().copied() {
+        if line.name == "default-server" {
+            defaults.read(line, 0)?;
+        } else if is_server(line) {
+            let at = address_index(line);
+            let address = line.args.get(at).ok_or_else(|| line.error("a `server` needs a name and an address"))?;
+            let mut options = defaults.clone();
+            options.read(line, at + 1)?;
+            servers.push(Server { line, address, options });
+        }
+    }
+    Ok(servers)
+}
+
+fn backend(Server { line, address, options }: &Server, front: &Front) -> Result<Result<Backend, &'static str>, Error> {
+    let (host, port) = match split_address(address) {
+        None => return Ok(Err("apilb reaches backends over TCP alone")),
+        Some(("" | "*" | "0.0.0.0", _)) => return Ok(Err("apilb needs each backend's address")),
+        Some((host, _)) if host.starts_with('_') => return Ok(Err("apilb does not look up SRV records")),
+        Some((host, port)) => (address::host(line, host)?, port),
+    };
+    // Without a port of its own, a server is reached on the one that the client came to.
+    let own = front.addresses[0].port();
+    let port = match port {
+        Some(port) if !port.starts_with(['+', '-']) => address::port(line, port)?,
+        _ if front.addresses.iter().any(|other| other.port() != own) => return Ok(Err("apilb needs a fixed port")),
+        offset => {
+            let offset: i32 = line.number(offset.unwrap_or("0"))?;
+            address::port(line, &offset.saturating_add(own.into()).to_string())?
+        }
+    };
+    let weight = options.last_of("weight").map_or(Ok(1), |weight| weight.line.number::<u32>(weight.value))?;
+    let disabled = options.last_of("disabled enabled").is_some_and(|keyword| keyword.name == "disabled");
+    let (backup, drain) = (options.is_on("backup"), disabled || weight == 0);
+    Ok(Ok(Backend { address: HostPort { host, port }, weight: weight.max(1), backup, drain }))
+}
+
+fn verification(Server { line, options, .. }: &Server, pool: &mut Pool, cx: &mut Context) {
+    let by_default = cx.global.take(&["ssl-server-verify"]).map_or("required", |verify| verify.arg(0));
+    pool.ca = options.value("ca-file").map(|name| match name {
+        "@system-ca" => {
+            SYSTEM_BUNDLES.into_iter().find(|file| Path::new(file).exists()).unwrap_or(SYSTEM_BUNDLES[0]).into()
+        }
+        _ => cx.file("ca-base", name),
+    });
+    let sni = options.value("sni").and_then(|sni| sni.strip_prefix("str(")?.strip_suffix(')'));
+    pool.server_name =
+        sni.or(options.value("verifyhost")).or(options.value("check-sni")).and_then(address::server_name);
+    if options.value("sni").is_some() && sni.is_none() {
+        cx.notes.add(Kind::LeftOut, line, "`sni`: apilb sends each backend's own host, or one fixed `server_name`");
+    }
+    if pool.ca.is_some() && options.value("verify").unwrap_or(by_default) == "none" {
+        let text = "with `verify none` the backends were never verified; now they are, with `ca-file` \
+                    (`apilb check --live` tries it)";
+        cx.notes.add(Kind::Better, line, text);
+    } else if pool.ca.is_some() && pool.server_name.is_none() {
+        let text = "apilb also checks that a backend's certificate names its host; if it does not, set `server_name`";
+        cx.notes.add(Kind::Changed, line, text);
+    }
+}
+
+/// Deals with what else a section says that bears on the pool.
+fn rest_of(proxy: &Proxy, front: &Front, pool: &mut Pool, cx: &mut Context) -> Result<(), Error> {
+    let servers = servers(proxy)?;
+    let shared = |server: &Server| {
+        let keywords = server.options.all().filter(|keyword| listed(OF_A_POOL, keyword.name));
+        keywords.map(|keyword| format!("{} {}", keyword.name, keyword.value)).collect::<BTreeSet<_>>()
+    };
+    for server in &servers {
+        server.options.sweep(&format!("{OF_A_SERVER} {OF_A_POOL}"), cx.notes);
+        if shared(server) != shared(&servers[0]) {
+            cx.notes.add(Kind::Changed, server.line, "a pool has one way to connect and probe: its first server's");
+        }
+    }
+    if let Some(timeout) = proxy.lines.take(&["timeout", "connect"]) {
+        cx.plan.add_connect_timeout(time(timeout, timeout.arg(1))?, timeout, cx.notes);
+    }
+    match proxy.lines.take(&["balance"]).map(|line| (line, line.arg(0))) {
+        Some((line, "source")) => pool.keep_affinity(line, cx.notes),
+        Some((_, "roundrobin" | "static-rr" | "leastconn" | "random")) => cx.notes.moot("balance"),
+        Some((line, _)) => cx.notes.add(Kind::LeftOut, line, "apilb spreads work over all ready backends, by weight"),
+        None => {}
+    }
+    proxy.lines.take(&["option", "httpchk"]);
+    proxy.section.take();
+    if front.tls {
+        pool.client_ca.clone_from(&front.client_ca);
+    }
+    let Some(certificate) = servers.first().and_then(|server| server.options.last_of("crt")).filter(|_| front.tls)
+    else {
+        return Ok(());
+    };
+    // A client certificate towards the apiserver is a front proxy's only where the client's name is passed on too.
+    let header = |line: &Directive| line.arg(1).to_ascii_lowercase();
+    let mut headers: Vec<_> = front.proxy.lines.all(&["http-request"]);
+    headers.extend(proxy.lines.all(&["http-request"]));
+    headers.retain(|line| header(line).starts_with("x-remote-") && line.arg(2).contains("%[ssl_c_"));
+    if pool.client_ca.is_some() && headers.iter().any(|line| header(line) == "x-remote-user") {
+        pool.front_proxy = Some(key_files(cx.file("crt-base", certificate.value)));
+        headers.into_iter().for_each(Directive::take_tree);
+    } else {
+        cx.notes.add(Kind::Changed, certificate.line, format!("`crt`: {}", say::SHARED_CERTIFICATE));
+    }
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! A `bind` line: its addresses, and the certificates that it serves.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use super::Context;
+use super::options::{Keyword, Options, split_address};
+use crate::import::address;
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, say};
+use crate::import::plan::{KeyFiles, Listener, everywhere};
+use crate::import::source::{self, Error};
+
+const TRANSLATED: &str =
+    "ssl crt crt-list default-crt ca-file ca-verify-file verify accept-proxy v6only ssl-min-ver force-tlsv13 no-tlsv12";
+
+pub struct Bind<'a> {
+    pub line: &'a Directive,
+    pub addresses: Vec<SocketAddr>,
+    pub tls: bool,
+    options: Options<'a>,
+}
+
+impl<'a> Bind<'a> {
+    /// `None` when the line has no TCP address.
+    pub fn read(line: &'a Directive, cx: &mut Context<'a>) -> Result<Option<Self>, Error> {
+        let mut options = Options::default();
+        if line.args.iter().any(|word| word == "ssl") {
+            for defaults in cx.global.all(&["ssl-default-bind-options"]) {
+                options.read(defaults, 0)?;
+            }
+        }
+        options.read(line, 1)?;
+        let dual = options.is_on("v4v6") || !options.is_on("v6only");
+        let mut addresses = Vec::new();
+        for text in line.arg(0).split(',') {
+            match split_address(text) {
+                Some((host, Some(ports))) => addresses.extend(address::sockets(line, host, ports, dual, cx.machine)?),
+                Some((_, None)) => return Err(line.error(format!("`bind {text}` needs a port"))),
+                None => cx.notes.add(Kind::LeftOut, line, format!("`{text}`: apilb listens on TCP alone")),
+            }
+        }
+        Ok((!addresses.is_empty()).then(|| Self { line, addresses, tls: options.is_on("ssl"), options }))
+    }
+
+    /// The CA that clients' certificates were verified with.
+    pub fn client_ca(&self, cx: &Context) -> Option<PathBuf> {
+        self.options.value("ca-file ca-verify-file").map(|name| cx.file("ca-base", name))
+    }
+
+    /// A listener with all that this line says; the caller adds the pool and the routes.
+    pub fn listener(&self, cx: &mut Context) -> Result<Listener, Error> {
+        let options = &self.options;
+        options.sweep(TRANSLATED, cx.notes);
+        if options.value("verify") == Some("required") {
+            cx.notes.add(Kind::Restriction, self.line, format!("`verify required`: {}", say::CERTIFICATE_REQUIRED));
+        }
+        let mut listener = Listener { addresses: self.addresses.clone(), ..Listener::default() };
+        if options.is_on("accept-proxy") {
+            listener.proxy_protocol_from = everywhere();
+        }
+        if !self.tls {
+            return Ok(listener);
+        }
+        listener.tls13_only =
+            options.value("ssl-min-ver") == Some("TLSv1.3") || options.last_of("force-tlsv13 no-tlsv12").is_some();
+        let certificates = options.all().filter(|keyword| matches!(keyword.name, "crt" | "crt-list"));
+        for keyword in options.last_of("default-crt").into_iter().chain(certificates) {
+            let path = cx.file("crt-base", keyword.value);
+            if keyword.name == "crt-list" {
+                list(&path, keyword, &mut listener, cx)?;
+                continue;
+            }
+            for file in certificate_files(path) {
+                listener.add_certificate(key_files(file), Vec::new());
+            }
+        }
+        match listener.certificates.is_empty() {
+            true => Err(self.line.error("`ssl` needs a certificate, and no `crt` here has one")),
+            false => Ok(listener),
+        }
+    }
+}
+
+/// HAProxy looks for the key in the certificate's file, then beside it.
+pub fn key_files(cert: PathBuf) -> KeyFiles {
+    let inside = source::read(&cert).is_ok_and(|pem| pem.contains("PRIVATE KEY-----"));
+    let beside = [cert.with_added_extension("key"), cert.with_extension("key")].into_iter().find(|key| key.exists());
+    KeyFiles { key: beside.filter(|_| !inside).unwrap_or_else(|| cert.clone()), cert }
+}
+
+/// `crt` names a file, or a folder whose certificates load in the order of their names.
+fn certificate_files(path: PathBuf) -> Vec<PathBuf> {
+    let Ok(entries) = path.read_dir() else { return vec![path] };
+    let is_certificate = |file: &PathBuf| {
+        let extra =
+            file.extension().is_some_and(|end| ["key", "issuer", "ocsp", "sctl"].iter().any(|each| end == *each));
+        let hidden = file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+        file.is_file() && !extra && !hidden
+    };
+    let mut files: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_certificate).collect();
+    files.sort();
+    files
+}
+
+/// Each line of a `crt-list` is `FILE [OPTIONS] NAME...`, the brackets being real.
+fn list(path: &Path, keyword: Keyword, listener: &mut Listener, cx: &mut Context) -> Result<(), Error> {
+    let text = source::read(path).map_err(|cause| keyword.line.error(cause))?;
+    for (index, line) in text.lines().enumerate() {
+        let line = line.split('#').next().unwrap_or_default();
+        let (before, bracketed) = line.split_once('[').unwrap_or((line, "]"));
+        let (options, after) = bracketed.split_once(']').unwrap_or((bracketed, ""));
+        let mut words = before.split_whitespace().chain(after.split_whitespace());
+        let Some(file) = words.next() else { continue };
+        let mut note = |kind, text: &str| {
+            cx.notes.add(kind, keyword.line, format!("{}:{}: {text}", path.display(), index + 1));
+        };
+        match options.split_whitespace().collect::<Vec<_>>() {
+            options if options.contains(&"required") => note(Kind::Restriction, say::CERTIFICATE_REQUIRED),
+            options if options.contains(&"crl-file") => note(Kind::Restriction, say::REVOCATION),
+            options if !options.is_empty() => note(Kind::LeftOut, "apilb has no TLS settings for one certificate"),
+            _ => {}
+        }
+        let mut names = Vec::new();
+        for filter in words {
+            match address::server_name(filter) {
+                Some(name) => names.push(name),
+                None => note(Kind::LeftOut, &format!("apilb has no equal of the filter `{filter}`")),
+            }
+        }
+        listener.add_certificate(key_files(cx.file("crt-base", file)), names);
+    }
+    Ok(())
+}

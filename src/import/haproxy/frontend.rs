@@ -1,0 +1,187 @@
+//! A `frontend` or `listen` section: listeners with routes by name, or a health port.
+
+use super::backend::{self, Front};
+use super::bind::Bind;
+use super::{Context, Proxy, condition};
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, say};
+use crate::import::plan::{Listener, covers};
+use crate::import::source::Error;
+
+/// Where a frontend sends connections.
+struct Routing<'a> {
+    default: Option<&'a Proxy<'a>>,
+    by_name: Vec<Rule<'a, Vec<String>>>,
+    /// Rules that ask something that apilb cannot.
+    other: Vec<Rule<'a, ()>>,
+}
+
+struct Rule<'a, T> {
+    line: &'a Directive,
+    when: T,
+    backend: &'a Proxy<'a>,
+}
+
+pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<(), Error> {
+    if proxy.is_disabled() {
+        cx.notes.leave_out(proxy.section, "it is disabled");
+        return Ok(());
+    }
+    let mut binds = Vec::new();
+    for line in proxy.section.named("bind") {
+        binds.extend(Bind::read(line, cx)?);
+    }
+    if binds.is_empty() {
+        // It can still be another frontend's backend.
+        return Ok(());
+    }
+    let routing = routing(proxy, cx)?;
+    let candidates =
+        routing.by_name.iter().map(|rule| rule.backend).chain(routing.other.iter().map(|rule| rule.backend));
+    let Some(main) = routing.default.into_iter().chain(candidates).next() else {
+        return health_port(proxy, &binds, cx);
+    };
+
+    let mut refused = Vec::new();
+    for bind in &binds {
+        match listener(proxy, bind, main, &routing, cx)? {
+            Ok(listener) => cx.plan.add_listener(listener, bind.line, cx.notes),
+            Err(why) => refused.push((bind.line, why)),
+        }
+    }
+    if refused.len() == binds.len() {
+        cx.notes.leave_out(proxy.section, refused[0].1);
+        return Ok(());
+    }
+    refused.into_iter().for_each(|(line, why)| cx.notes.add(Kind::LeftOut, line, why));
+    if routing.default.is_none() {
+        let text = format!("it has no default backend: {}", say::OTHER_NAMES);
+        cx.notes.add(Kind::Restriction, proxy.section, text);
+    }
+    proxy.section.take();
+    Ok(())
+}
+
+fn routing<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<Routing<'a>, Error> {
+    let has_servers = |proxy: &&Proxy| proxy.section.children().iter().any(backend::is_server);
+    let mut routing = Routing { default: Some(proxy), by_name: Vec::new(), other: Vec::new() };
+    if let Some(line) = proxy.lines.take(&["default_backend"]) {
+        routing.default = Some(cx.backend(line.value()?, line)?);
+    }
+    let mut rules = proxy.lines.all(&["use_backend"]).into_iter();
+    // A backend whose name is computed is left to the last sweep.
+    for line in rules.by_ref().filter(|line| !line.arg(0).contains('%')) {
+        let backend = cx.backend(line.arg(0), line)?;
+        match &line.take().words()[2..] {
+            [] | ["if", "TRUE"] => {
+                routing.default = Some(backend);
+                break;
+            }
+            _ if !has_servers(&backend) => {
+                cx.notes.add(Kind::Restriction, line, format!("its backend has no servers; {}", say::RULE));
+            }
+            condition => match condition::names(condition, proxy, cx) {
+                Some(names) => routing.by_name.push(Rule { line, when: names, backend }),
+                None => routing.other.push(Rule { line, when: (), backend }),
+            },
+        }
+    }
+    rules.for_each(|line| cx.notes.add(Kind::LeftOut, line, "an earlier rule takes every connection"));
+    routing.default = routing.default.filter(has_servers);
+    Ok(routing)
+}
+
+/// The listener for one `bind`, or the reason why apilb cannot have one.
+fn listener<'a>(
+    proxy: &'a Proxy<'a>,
+    bind: &Bind,
+    main: &'a Proxy<'a>,
+    routing: &Routing<'a>,
+    cx: &mut Context<'a>,
+) -> Result<Result<Listener, &'static str>, Error> {
+    // One set of servers is often split over backends that differ in how they connect. apilb makes that choice itself.
+    let (twins, strangers): (Vec<_>, Vec<_>) =
+        routing.other.iter().partition(|rule| routing.default.is_some() && backend::same_servers(main, rule.backend));
+    let front = Front { proxy, tls: bind.tls, addresses: &bind.addresses, client_ca: bind.client_ca(cx) };
+    let pool = match backend::add(main, &twins.iter().map(|rule| rule.backend).collect::<Vec<_>>(), &front, cx)? {
+        Ok(pool) => pool,
+        Err(why) => return Ok(Err(why)),
+    };
+    let mut listener = Listener { pool, ..bind.listener(cx)? };
+    for rule in twins {
+        let text = format!("it has the same servers as `{}`, so the two are one pool", main.name());
+        cx.notes.add(Kind::Changed, rule.line, text);
+    }
+    for rule in strangers {
+        let text = "apilb routes by exact or `*.` names alone, so what this rule sorted out all goes to one pool";
+        cx.notes.add(Kind::Restriction, rule.line, text);
+    }
+    for rule in &routing.by_name {
+        let added = match proxy.is_http() && !bind.tls {
+            true => Err("apilb routes by SNI, which plain HTTP lacks"),
+            false => backend::add(rule.backend, &[], &front, cx)?,
+        };
+        match added {
+            Err(why) => cx.notes.add(Kind::Restriction, rule.line, format!("{why}; these names now reach the pool")),
+            Ok(pool) => {
+                // HAProxy takes the first rule that matches, and apilb the most exact.
+                let earlier = listener.routes.clone();
+                let reachable = rule.when.iter().filter(|name| !earlier.iter().any(|(before, _)| covers(before, name)));
+                reachable.for_each(|name| listener.add_route(name.clone(), pool));
+            }
+        }
+    }
+    for line in proxy.lines.all(&["tcp-request", "connection", "expect-proxy", "layer4"]) {
+        if let Some(networks) = condition::networks(&line.words()[4..], proxy, cx) {
+            line.take();
+            listener.proxy_protocol_from.extend(networks);
+        }
+    }
+    Ok(Ok(listener))
+}
+
+fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Error> {
+    let lines = &proxy.lines;
+    let monitor = lines.take(&["monitor-uri"]);
+    let mut statistics = lines.all(&["stats"]);
+    statistics.extend(lines.all(&["http-request", "use-service", "prometheus-exporter"]));
+    let answers = lines.all(&["http-request", "return", "status", "200"]);
+    if monitor.is_none() && statistics.is_empty() && answers.is_empty() {
+        cx.notes.leave_out(proxy.section, "it leads to no server that apilb can find, and is no health port");
+        return Ok(());
+    }
+    if binds.iter().all(|bind| bind.tls) {
+        cx.notes.leave_out(proxy.section, "apilb's admin port speaks plain HTTP alone");
+        return Ok(());
+    }
+    for bind in binds {
+        if bind.tls {
+            cx.notes.add(Kind::LeftOut, bind.line, "apilb's admin port speaks plain HTTP alone");
+            continue;
+        }
+        if !bind.listener(cx)?.proxy_protocol_from.is_empty() {
+            cx.notes.add(Kind::LeftOut, bind.line, "`accept-proxy`: the admin port takes no PROXY header");
+        }
+        cx.plan.add_admin(&bind.addresses, bind.line, cx.notes);
+    }
+    if let Some(monitor) = monitor {
+        cx.plan.add_live_path(monitor.value()?, monitor, cx.notes);
+    }
+    for answer in answers {
+        match answer.words()[..] {
+            [.., "if", "{", "path" | "path_beg", path, "}"] => cx.plan.add_live_path(path, answer, cx.notes),
+            ref words if words.contains(&"if") || words.contains(&"unless") => {}
+            _ => cx.plan.add_live_path("/", answer, cx.notes),
+        }
+    }
+    // What guards the statistics is left for the last sweep, which reports it.
+    for line in statistics.into_iter().filter(|line| !matches!(line.arg(0), "auth" | "http-request" | "scope")) {
+        match line.arg(0) {
+            "uri" | "enable" | "use-service" => cx.notes.add(Kind::Changed, line, say::STATISTICS),
+            "admin" => cx.notes.add(Kind::LeftOut, line, "the admin port changes nothing; see `apilb drain`"),
+            _ => cx.notes.moot(&format!("stats {}", line.take().arg(0))),
+        }
+    }
+    proxy.section.take();
+    Ok(())
+}

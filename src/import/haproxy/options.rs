@@ -1,0 +1,104 @@
+//! The keywords that follow an address on a `bind` or `server` line.
+
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, Notes, listed, say};
+use crate::import::source::Error;
+
+/// Keywords that a value follows. Any other stands alone.
+const WITH_VALUE: &str = "
+    accept-netscaler-cip addr agent-addr agent-inter agent-port agent-send alpn backlog ca-file ca-ignore-err
+    ca-sign-file ca-sign-pass ca-verify-file check-alpn check-proto check-sni ciphers ciphersuites client-sigalgs cookie
+    crl-file crt crt-ignore-err crt-list curves default-crt downinter ecdhe error-limit fall fastinter gid group guid id
+    init-addr init-state inter interface level max-reuse maxconn maxqueue minconn mode mss name namespace nice npn
+    observe on-error on-marked-down on-marked-up pool-low-conn pool-max-conn pool-purge-delay port process proto
+    proxy-v2-options redir resolve-net resolve-opts resolve-prefer resolvers rise shards sigalgs slowstart sni socks4
+    source ssl-max-ver ssl-min-ver tcp-ut thread tls-ticket-keys track uid user usesrc verify verifyhost weight ws";
+
+/// Keywords whose job apilb does by itself, or has no need of.
+const MOOT: &str = "
+    allow-0rtt alpn backlog ca-ignore-err check-alpn check-proto check-send-proxy ciphers ciphersuites crt-ignore-err
+    curves defer-accept downinter ecdhe error-limit fall fastinter guid id init-addr init-state max-reuse maxconn
+    maxqueue minconn name nice no-ssl-reuse no-sslv3 no-tls-tickets no-tlsv10 no-tlsv11 npn observe on-error
+    on-marked-down pool-* prefer-client-ciphers process proto resolve-opts resolvers rise shards slowstart ssl-max-ver
+    ssl-reuse tcp-ut tfo thread tls-tickets v4v6 ws";
+
+/// Keywords in the order in which they apply: a later one overrides an earlier one.
+#[derive(Clone, Default)]
+pub struct Options<'a>(Vec<Keyword<'a>>);
+
+#[derive(Clone, Copy)]
+pub struct Keyword<'a> {
+    pub name: &'a str,
+    pub value: &'a str,
+    pub line: &'a Directive,
+}
+
+impl<'a> Options<'a> {
+    /// Adds the keywords of `line`, which start at the argument `from`.
+    pub fn read(&mut self, line: &'a Directive, from: usize) -> Result<(), Error> {
+        let mut words = line.take().args.iter().skip(from);
+        while let Some(name) = words.next() {
+            let value = match listed(WITH_VALUE, name) {
+                true => words.next().ok_or_else(|| line.error(format!("`{name}` needs a value")))?,
+                false => "",
+            };
+            if !matches!(name.as_str(), "crt" | "crt-list") {
+                self.0.retain(|earlier| earlier.name != name);
+            }
+            self.0.push(Keyword { name, value, line });
+        }
+        Ok(())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Keyword<'a>> {
+        self.0.iter().copied()
+    }
+
+    /// The last of the keywords `names`, which are parted by blanks.
+    pub fn last_of(&self, names: &str) -> Option<Keyword<'a>> {
+        self.0.iter().copied().rfind(|keyword| listed(names, keyword.name))
+    }
+
+    pub fn value(&self, name: &str) -> Option<&'a str> {
+        self.last_of(name).map(|keyword| keyword.value)
+    }
+
+    /// Whether the flag is given, and not taken back by a later `no-` form.
+    pub fn is_on(&self, flag: &str) -> bool {
+        self.last_of(&format!("{flag} no-{flag}")).is_some_and(|keyword| keyword.name == flag)
+    }
+
+    /// Gives a verdict on each keyword that is not among `translated`.
+    pub fn sweep(&self, translated: &str, notes: &mut Notes) {
+        for Keyword { name, line, .. } in self.all().filter(|keyword| !listed(translated, keyword.name)) {
+            let (kind, why) = match name {
+                _ if listed(MOOT, name) => {
+                    notes.moot(name);
+                    continue;
+                }
+                "crl-file" => (Kind::Restriction, say::REVOCATION),
+                "strict-sni" => (Kind::Restriction, say::OTHER_NAMES),
+                "interface" | "namespace" => (Kind::Restriction, "apilb listens on addresses, on any interface"),
+                "resolve-prefer" | "resolve-net" => (Kind::LeftOut, "each address of a name becomes a backend"),
+                _ => (Kind::LeftOut, "apilb has no equal"),
+            };
+            notes.add(kind, line, format!("`{name}`: {why}"));
+        }
+    }
+}
+
+/// An address as HAProxy writes it: the host, and the port if there is one. `None` for anything but TCP over IP.
+pub fn split_address(text: &str) -> Option<(&str, Option<&str>)> {
+    let (family, text) = text.split_once('@').unwrap_or(("tcp", text));
+    if !listed("tcp tcp4 tcp6 ipv4 ipv6 stream+ipv4 stream+ipv6", family) || text.starts_with('/') {
+        return None;
+    }
+    // The last colon starts the port, even in an IPv6 address without brackets.
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, Some(port).filter(|port| !port.is_empty())),
+        _ => (text, None),
+    };
+    // HAProxy ignores what follows a port's digits, and a well-known template leaves a semicolon there.
+    let port = port.map(|port| port.trim_end_matches(';'));
+    Some((if family.ends_with('6') && matches!(host, "" | "*") { "::" } else { host }, port))
+}

@@ -1,0 +1,145 @@
+//! Translates nginx's `stream` and `http` servers, or a fragment that holds either kind.
+
+mod catalog;
+mod files;
+mod pool;
+mod server;
+mod stream;
+pub mod syntax;
+mod web;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use super::Machine;
+use super::directive::Directive;
+use super::notes::{Kind, Notes, say};
+use super::plan::{Listener, Plan, everywhere};
+use super::source::Error;
+use crate::config::Mode;
+use server::{Job, Listen, Proxy, Server};
+
+pub fn translate(path: &Path, machine: Machine, notes: &mut Notes) -> Result<Plan, Error> {
+    let root = files::load(path, notes)?;
+    let blocks: Vec<_> = root.children().iter().filter(|block| matches!(&*block.name, "http" | "stream")).collect();
+    let upstreams = blocks.iter().chain([&&root]).map(|block| block.named("upstream").count()).sum::<usize>();
+    let passes = root.tree().iter().filter(|directive| directive.name == "proxy_pass").count();
+    let mut cx = Context { main: path, machine, notes, plan: Plan::default(), one_pool: upstreams <= 1 && passes <= 1 };
+
+    let mut servers = Vec::new();
+    for block in blocks.into_iter().chain([&root]) {
+        for server in block.take().named("server") {
+            servers.push(Server::read(Scope(vec![block, server]), &mut cx)?);
+        }
+    }
+    listeners(&servers, &mut cx);
+    if let Some(workers) = root.named("worker_processes").next_back().filter(|workers| workers.arg(0) != "auto") {
+        cx.plan.workers = Some(workers.number::<std::num::NonZeroUsize>(workers.take().value()?)?.get());
+    }
+    catalog::sweep(&root, cx.notes)?;
+    Ok(cx.plan)
+}
+
+/// What every part of the translation reads and writes.
+struct Context<'a> {
+    main: &'a Path,
+    machine: Machine,
+    notes: &'a mut Notes,
+    plan: Plan,
+    one_pool: bool,
+}
+
+/// The blocks round a place, outermost first. A directive is inherited from the innermost that has it.
+#[derive(Clone)]
+struct Scope<'a>(Vec<&'a Directive>);
+
+/// nginx chooses among the servers of one address by name; so does a listener.
+fn listeners(servers: &[Server], cx: &mut Context) {
+    let mut addresses: Vec<(SocketAddr, Vec<(&Server, &Listen)>)> = Vec::new();
+    for server in servers {
+        for listen in &server.listens {
+            for address in &listen.addresses {
+                match addresses.iter_mut().find(|(known, _)| known == address) {
+                    Some((_, sharers)) => sharers.push((server, listen)),
+                    None => addresses.push((*address, vec![(server, listen)])),
+                }
+            }
+        }
+    }
+    for (address, mut sharers) in addresses {
+        sharers.sort_by_key(|(_, listen)| !listen.default);
+        let first = sharers.iter().find_map(|(server, listen)| Some((server.proxy()?, listen.at)));
+        if let Some((proxy, at)) = first {
+            let listener = listener(address, proxy, &sharers, cx);
+            cx.plan.add_listener(listener, at, cx.notes);
+        } else if let Some((_, listen)) = sharers.iter().find(|(server, _)| matches!(server.job, Job::Health)) {
+            cx.plan.add_admin(&[address], listen.at, cx.notes);
+        }
+    }
+}
+
+/// `sharers` has nginx's default server first, and `default` is the first of them that proxies.
+fn listener(address: SocketAddr, default: &Proxy, sharers: &[(&Server, &Listen)], cx: &mut Context) -> Listener {
+    let mut listener = Listener { addresses: vec![address], pool: default.pool, ..Listener::default() };
+    listener.forwarded_for_from.clone_from(&default.forwarded_for_from);
+    if sharers.iter().any(|(_, listen)| listen.proxy_protocol) {
+        let listed = &default.proxy_protocol_from;
+        listener.proxy_protocol_from = if listed.is_empty() { everywhere() } else { listed.clone() };
+    }
+    let terminates = cx.plan.pools[default.pool].1.mode == Mode::Terminate;
+    for (index, (server, _)) in sharers.iter().enumerate() {
+        let Some(proxy) = server.proxy() else {
+            match index == 0 || server.guarded {
+                true => cx.notes.add(Kind::Restriction, server.at, format!("on {address}, {}", say::OTHER_NAMES)),
+                false => cx.notes.add(Kind::Changed, server.at, format!("on {address}, its names now reach the pool")),
+            }
+            continue;
+        };
+        if proxy.pool != default.pool && !terminates && !server.stream {
+            let text = format!("apilb routes by SNI, so on {address} its plain HTTP goes to the default server's pool");
+            cx.notes.add(Kind::Restriction, server.at, text);
+            continue;
+        }
+        let own_names = server.names.iter().map(|name| (name.clone(), proxy.pool));
+        for (name, pool) in proxy.routes.iter().cloned().chain(own_names) {
+            listener.add_route(name, pool);
+        }
+        if let Some(files) = &proxy.certificate {
+            listener.add_certificate(files.clone(), server.names.clone());
+        }
+        listener.tls13_only |= proxy.tls13_only;
+    }
+    listener
+}
+
+impl Context<'_> {
+    /// The file that a directive such as `ssl_certificate` names.
+    fn file(&self, directive: &Directive) -> Result<PathBuf, Error> {
+        Ok(files::locate(self.main, directive, directive.value()?))
+    }
+}
+
+impl<'a> Scope<'a> {
+    fn with(&self, inner: &'a Directive) -> Self {
+        Self(self.0.iter().copied().chain([inner]).collect())
+    }
+
+    fn innermost(&self) -> &'a Directive {
+        self.0[self.0.len() - 1]
+    }
+
+    /// The directives called `name` that are in force here. They stay unmarked.
+    fn all(&self, name: &str) -> Vec<&'a Directive> {
+        let at = |block: &&'a Directive| block.children().iter().filter(|child| child.name == name).collect::<Vec<_>>();
+        self.0.iter().rev().map(at).find(|found| !found.is_empty()).unwrap_or_default()
+    }
+
+    /// The directive called `name` that is in force here, marked as dealt with.
+    fn take(&self, name: &str) -> Option<&'a Directive> {
+        self.all(name).first().map(|directive| directive.take())
+    }
+
+    fn is_on(&self, name: &str) -> bool {
+        self.take(name).is_some_and(|flag| flag.arg(0).eq_ignore_ascii_case("on"))
+    }
+}

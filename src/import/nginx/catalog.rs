@@ -1,0 +1,94 @@
+//! The verdict on each nginx directive that the translation did not take.
+
+use super::server::time;
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, Notes, Verdict, listed, say};
+use crate::import::source::Error;
+
+/// Directives whose job apilb does by itself, or has no need of.
+const MOOT: &str = "
+    accept_mutex* aio* autoindex charset chunked_transfer_encoding client_body_* client_header_* client_max_body_size
+    daemon default_type env error_log events gzip* http2* ignore_invalid_headers keepalive* large_client_header_buffers
+    least_conn least_time lingering_* load_module lock_file log_format log_not_found map map_hash_* master_process
+    merge_slashes open_file_cache* open_log_file_cache pcre_jit pid preread_* proxy_buffer* proxy_busy_buffers_size
+    proxy_cache_bypass proxy_half_close proxy_headers_hash_* proxy_http_version proxy_ignore_client_abort
+    proxy_max_temp_file_size proxy_next_upstream* proxy_protocol_timeout proxy_redirect proxy_request_buffering
+    proxy_socket_keepalive proxy_ssl_ciphers proxy_ssl_protocols proxy_ssl_session_reuse proxy_ssl_verify_depth
+    proxy_temp_* random real_ip_recursive reset_timedout_connection resolver_timeout satisfy send_timeout sendfile*
+    server_name server_names_hash_* server_tokens ssl_buffer_size ssl_ciphers ssl_dhparam ssl_early_data ssl_ecdh_curve
+    ssl_handshake_timeout ssl_prefer_server_ciphers ssl_preread ssl_protocols ssl_session_* tcp_* thread_pool
+    timer_resolution types types_hash_* underscores_in_headers user variables_hash_* worker_* working_directory zone
+    access_log fastcgi_temp_path scgi_temp_path uwsgi_temp_path";
+
+/// Directives that can turn a request away, and what to say of each.
+const GUARDS: [(&str, &str); 5] = [
+    ("allow deny", say::BY_ADDRESS),
+    ("auth_* oidc*", "apilb leaves authentication to the apiserver, so clients would no longer be asked for this"),
+    ("ssl_crl ssl_ocsp proxy_ssl_crl", say::REVOCATION),
+    ("ssl_reject_handshake", say::OTHER_NAMES),
+    (
+        "limit_except internal secure_link* valid_referers modsecurity* access_by_lua* rewrite_by_lua* preread_by_lua*
+         server_rewrite_by_lua* ssl_client_hello_by_lua* ssl_certificate_by_lua* js_access js_preread proxy_method",
+        say::RULE,
+    ),
+];
+
+/// Gives a verdict on all that is left below `block`.
+pub fn sweep(block: &Directive, notes: &mut Notes) -> Result<(), Error> {
+    for directive in block.children() {
+        if !directive.is_handled() {
+            let verdict = verdict(directive, block)?;
+            notes.record(directive, verdict);
+            // The lines of any other block are data, or share its fate.
+            if !matches!(&*directive.name, "if" | "location") {
+                continue;
+            }
+        }
+        sweep(directive, notes)?;
+    }
+    Ok(())
+}
+
+pub fn restricts(directive: &Directive) -> bool {
+    matches!(verdict(directive, directive), Ok(Verdict::Note(Kind::Restriction, _)))
+}
+
+fn verdict(directive: &Directive, parent: &Directive) -> Result<Verdict, Error> {
+    let name = directive.name.as_str();
+    let moot = Verdict::Moot(name.to_owned());
+    let guard = GUARDS.iter().find(|(names, _)| listed(names, name));
+    let value = directive.arg(0).to_ascii_lowercase();
+    Ok(match (name, value.as_str()) {
+        ("allow", "all") | ("ssl_verify_client", "off" | "optional" | "optional_no_ca") => moot,
+        ("ssl_verify_client", _) => Verdict::restriction(say::CERTIFICATE_REQUIRED),
+        (_, "off") if guard.is_some() || name == "proxy_cache" => moot,
+        _ if let Some((_, why)) = guard => Verdict::restriction(why),
+        ("proxy_pass_request_headers" | "proxy_pass_request_body", "off") => Verdict::restriction(say::RULE),
+        ("return", code) if parent.name == "if" || !code.starts_with('2') => Verdict::restriction(say::RULE),
+        ("rewrite" | "proxy_pass" | "set", _) if parent.name == "if" => Verdict::restriction(say::RULE),
+        ("proxy_timeout" | "proxy_read_timeout" | "proxy_send_timeout", _) => Verdict::idle_timeout(time(directive)?),
+        ("proxy_set_header", header) => {
+            match directive.arg(1).eq_ignore_ascii_case(&format!("$http_{}", header.replace('-', "_"))) {
+                true => moot,
+                false => Verdict::request_header(name, header, directive.arg(1).is_empty()),
+            }
+        }
+        (
+            "add_header" | "proxy_pass_header",
+            "x-stream-protocol-version" | "upgrade" | "connection" | "content-type",
+        ) => moot,
+        ("add_header" | "proxy_hide_header", _) => Verdict::left_out("apilb passes headers unchanged"),
+        ("resolver", _) => Verdict::Note(Kind::Changed, say::RESOLVER.to_owned()),
+        ("upstream", _) => Verdict::left_out("no imported server uses it"),
+        ("ssl_certificate" | "ssl_certificate_key", _) => Verdict::left_out("apilb serves one certificate for a name"),
+        ("health_check" | "match" | "check", _) => Verdict::left_out("apilb probes by itself; see the pool's `health`"),
+        ("ssl_verify_depth", _) => Verdict::left_out("apilb judges a chain as the apiserver does"),
+        _ if name.starts_with("limit_") => Verdict::left_out(say::RATE),
+        _ if name.contains("_by_lua") => Verdict::left_out("apilb runs no scripts"),
+        _ if name.starts_with("ssl_stapling") => Verdict::left_out("apilb does not staple OCSP answers"),
+        _ if listed(MOOT, name) => moot,
+        // Those of these that applied to an imported server were taken there.
+        _ if name.starts_with("proxy_ssl") => Verdict::left_out("it applies to no pool, or another line overrides it"),
+        _ => Verdict::unknown(name),
+    })
+}

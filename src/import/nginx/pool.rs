@@ -1,0 +1,194 @@
+//! Makes a pool of what a `proxy_pass` leads to, with the TLS and identity settings in force there.
+
+use super::server::{Front, split_port};
+use super::{Context, Scope};
+use crate::config::{HostPort, Mode, PoolKind, ProxyVersion};
+use crate::import::address;
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, say};
+use crate::import::plan::{Backend, Clues, KeyFiles, Pool};
+use crate::import::source::Error;
+
+pub const BY_VARIABLE: &str = "a variable chooses its backend";
+
+pub struct Destination<'a> {
+    pub at: &'a Directive,
+    /// An upstream's name, or an address.
+    pub target: &'a str,
+    pub front: Front,
+    pub http: bool,
+}
+
+/// Adds the pool to the plan and returns its index, or else the reason why apilb cannot serve it.
+pub fn add(scope: &Scope, to: &Destination, cx: &mut Context) -> Result<Result<usize, &'static str>, Error> {
+    let upstream = upstream(scope, to.target);
+    let backends = match upstream {
+        Some(upstream) => members(upstream, to, cx)?,
+        None if to.target.contains('$') && !is_placeholder(to.target) => return Ok(Err(BY_VARIABLE)),
+        None if to.target.starts_with("unix:") => return Ok(Err("its backend is a Unix socket")),
+        None if to.target.is_empty() || to.at.name != "proxy_pass" && !exists(scope, to.target) => Vec::new(),
+        None => vec![direct(to, cx)?],
+    };
+    if backends.is_empty() {
+        return Ok(Err("it leads to no backend"));
+    }
+    let mode = if to.front.tls { Mode::Terminate } else { Mode::Passthrough };
+    let name = if upstream.is_some() { to.target } else { split_port(to.target).0 };
+    let clues = Clues { name, listen_port: Some(to.front.port), likely: to.front.tls || cx.one_pool };
+    let mut pool = Pool::new(backends, mode, &clues);
+    if !to.http && scope.is_on("proxy_protocol") {
+        pool.send_proxy_protocol = Some(ProxyVersion::V1);
+    }
+    if pool.send_proxy_protocol.is_some() || to.http && !to.front.tls {
+        pool.kind = PoolKind::Tcp;
+    }
+    if to.front.tls {
+        if pool.kind == PoolKind::Tcp {
+            return Ok(Err(say::TERMINATES_OTHER));
+        }
+        verification(scope, upstream, &mut pool, cx)?;
+        identity(scope, &mut pool, cx)?;
+        pool.note_gaps(to.at, cx.notes);
+    }
+    for directive in upstream.iter().flat_map(|upstream| upstream.children()) {
+        if matches!(&*directive.name, "hash" | "ip_hash" | "sticky") {
+            pool.keep_affinity(directive, cx.notes);
+        }
+    }
+    let unnamed = if pool.kind == PoolKind::Apiserver { "api".to_owned() } else { format!("tcp-{}", to.front.port) };
+    Ok(Ok(cx.plan.add_pool(upstream.map_or(&unnamed, |_| to.target), pool)))
+}
+
+/// Whether a map's value names an upstream or an address. Anything else makes nginx close the connection.
+pub fn exists(scope: &Scope, target: &str) -> bool {
+    upstream(scope, target).is_some() || split_port(target).1.is_some()
+}
+
+/// `text` with the variables replaced that a `set` in scope gives a fixed value.
+pub fn substitute(scope: &Scope, text: &str) -> String {
+    let mut text = text.to_owned();
+    for set in scope.0.iter().rev().flat_map(|block| block.named("set").rev()) {
+        let Some(name) = set.arg(0).strip_prefix('$').filter(|_| !set.arg(1).contains('$')) else { continue };
+        let sets_it = |other: &&Directive| other.name == "set" && other.arg(0) == set.arg(0);
+        let conditional = scope.0[1].tree().iter().any(|block| block.name == "if" && block.tree().iter().any(sets_it));
+        let found = [format!("${{{name}}}"), format!("${name}")].into_iter().find_map(|variable| {
+            let (before, after) = text.split_once(&variable)?;
+            let longer = !variable.ends_with('}') && after.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
+            (!longer && !conditional).then(|| format!("{before}{}{after}", set.take().arg(1)))
+        });
+        text = found.unwrap_or(text);
+    }
+    text
+}
+
+fn upstream<'a>(scope: &Scope<'a>, name: &str) -> Option<&'a Directive> {
+    scope.0[0].named("upstream").find(|upstream| upstream.arg(0).eq_ignore_ascii_case(name))
+}
+
+/// `${UPPER_CASE}` is how envsubst's templates are written; nginx's own variables are in lower case.
+fn is_placeholder(target: &str) -> bool {
+    target.split('$').skip(1).any(|rest| rest.trim_start_matches('{').starts_with(|c: char| c.is_ascii_uppercase()))
+}
+
+fn members(upstream: &Directive, to: &Destination, cx: &mut Context) -> Result<Vec<Backend>, Error> {
+    let mut backends: Vec<Backend> = Vec::new();
+    for server in upstream.take().named("server") {
+        if server.take().arg(0).starts_with("unix:") {
+            cx.notes.add(Kind::LeftOut, server, "apilb reaches backends over TCP alone");
+            continue;
+        }
+        let (host, port) = split_port(server.arg(0));
+        let host = address::host(server, host)?;
+        let port = match port {
+            Some(port) => address::port(server, port)?,
+            None if to.http => 80,
+            None => return Err(server.error("a `server` of a stream needs a port")),
+        };
+        let mut backend = Backend { address: HostPort { host, port }, weight: 1, backup: false, drain: false };
+        for parameter in server.args.iter().skip(1) {
+            match parameter.split_once('=').unwrap_or((parameter, "")) {
+                ("weight", weight) => backend.weight = server.number::<std::num::NonZeroU32>(weight)?.get(),
+                ("backup", _) => backend.backup = true,
+                ("down" | "drain", _) => backend.drain = true,
+                (name @ ("max_fails" | "fail_timeout" | "slow_start" | "resolve"), _) => cx.notes.moot(name),
+                (name @ ("max_conns" | "route" | "service" | "sid"), _) => {
+                    cx.notes.add(Kind::LeftOut, server, format!("apilb has no equal of `{name}`"));
+                }
+                _ => return Err(server.error(format!("`server` has no parameter `{parameter}`; is a `;` missing?"))),
+            }
+        }
+        backend.join(&mut backends);
+    }
+    Ok(backends)
+}
+
+fn direct(to: &Destination, cx: &mut Context) -> Result<Backend, Error> {
+    let (host, port) = split_port(to.target);
+    let address = address::host(to.at, host)?;
+    let port = match port {
+        Some(port) => address::port(to.at, port)?,
+        None if !to.http => {
+            return Err(to.at.error(format!("no upstream is called `{host}`; import the file that includes both")));
+        }
+        None => {
+            if !host.contains(['.', ':']) {
+                cx.notes.add(
+                    Kind::Changed,
+                    to.at,
+                    format!("no upstream here is called `{host}`, so it is a host name"),
+                );
+            }
+            if to.front.tls { 443 } else { 80 }
+        }
+    };
+    Ok(Backend { address: HostPort { host: address, port }, weight: 1, backup: false, drain: false })
+}
+
+fn verification(scope: &Scope, upstream: Option<&Directive>, pool: &mut Pool, cx: &mut Context) -> Result<(), Error> {
+    let verified = scope.is_on("proxy_ssl_verify");
+    let sends_name = scope.is_on("proxy_ssl_server_name");
+    if let Some(ca) = scope.take("proxy_ssl_trusted_certificate") {
+        pool.ca = Some(cx.file(ca)?);
+        if !verified {
+            let text = "without `proxy_ssl_verify on` the backends were never verified; now they are, with this CA \
+                        (`apilb check --live` tries it)";
+            cx.notes.add(Kind::Better, ca, text);
+        }
+    }
+    pool.server_name = match scope.take("proxy_ssl_name") {
+        Some(name) => {
+            let fixed =
+                address::server_name(name.value()?).or_else(|| Some(address::network(name.arg(0))?.addr().to_string()));
+            if fixed.is_none() {
+                cx.notes.add(Kind::LeftOut, name, "apilb checks each backend's own host, or one fixed `server_name`");
+            }
+            fixed
+        }
+        // nginx's default is the host of `proxy_pass`, which here is the upstream's name.
+        None => upstream.filter(|_| verified || sends_name).and_then(|upstream| address::server_name(upstream.arg(0))),
+    };
+    Ok(())
+}
+
+/// A client certificate towards the apiserver is a front proxy's only where the file also passes on the client's name.
+fn identity(scope: &Scope, pool: &mut Pool, cx: &mut Context) -> Result<(), Error> {
+    if let Some(ca) = scope.take("ssl_client_certificate") {
+        pool.client_ca = Some(cx.file(ca)?);
+    }
+    let (Some(cert), Some(key)) = (scope.take("proxy_ssl_certificate"), scope.take("proxy_ssl_certificate_key")) else {
+        return Ok(());
+    };
+    let from_certificate = |header: &&Directive| {
+        let mapped = |map: &Directive| map.arg(1) == header.arg(1) && map.arg(0).contains("$ssl_client_s_dn");
+        header.arg(0).to_ascii_lowercase().starts_with("x-remote-")
+            && (header.arg(1).contains("$ssl_client_") || scope.0[0].named("map").any(mapped))
+    };
+    let headers: Vec<_> = scope.all("proxy_set_header").into_iter().filter(from_certificate).collect();
+    if pool.client_ca.is_some() && headers.iter().any(|header| header.arg(0).eq_ignore_ascii_case("x-remote-user")) {
+        pool.front_proxy = Some(KeyFiles { cert: cx.file(cert)?, key: cx.file(key)? });
+        headers.into_iter().for_each(Directive::take_tree);
+    } else {
+        cx.notes.add(Kind::Changed, cert, say::SHARED_CERTIFICATE);
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! An `http` server: a proxy for the whole API, or a health port.
+
+use super::pool::{self, Destination};
+use super::server::{self, Front, Job, Proxy};
+use super::{Context, Scope};
+use crate::import::directive::Directive;
+use crate::import::notes::{Kind, say};
+use crate::import::source::Error;
+
+pub fn job(scope: &Scope, front: Front, cx: &mut Context) -> Result<Job, Error> {
+    let server = scope.innermost();
+    let locations: Vec<_> = server.tree().into_iter().filter(|directive| directive.name == "location").collect();
+    // A `return` comes before any `proxy_pass`.
+    let proxies = |location: &&Directive| pass(location).is_some() && answer(location).is_none();
+    let whole = server.named("location").filter(proxies).find(|location| is_whole(location));
+    match whole.or_else(|| locations.iter().copied().find(proxies)) {
+        Some(main) if answer(server).is_none() => proxy(&scope.with(main), &locations, front, cx),
+        _ if front.tls => Ok(Job::Beyond("it proxies nothing")),
+        _ => Ok(health(server, &locations, cx)),
+    }
+}
+
+fn proxy(scope: &Scope, locations: &[&Directive], front: Front, cx: &mut Context) -> Result<Job, Error> {
+    let main = scope.innermost().take();
+    let Some(at) = scope.take("proxy_pass") else { return Ok(Job::Beyond("it proxies nothing")) };
+    let url = pool::substitute(scope, at.value()?);
+    let Some((tls, target, path)) = split_url(&url) else {
+        return match url.starts_with('$') {
+            true => Ok(Job::Beyond(pool::BY_VARIABLE)),
+            false => Err(at.error("`proxy_pass` in a location needs http:// or https://")),
+        };
+    };
+    if tls != front.tls {
+        return Ok(Job::Beyond(say::NOT_TLS_ON_BOTH_SIDES));
+    }
+    let pool = match pool::add(scope, &Destination { at, target, front, http: true }, cx)? {
+        Ok(pool) => pool,
+        Err(why) => return Ok(Job::Beyond(why)),
+    };
+    if !is_whole(main) {
+        cx.notes.add(Kind::Restriction, main, "only some paths were proxied; apilb proxies them all");
+    } else if !matches!(path, "" | "/" | "$request_uri" | "$uri$is_args$args") {
+        cx.notes.add(Kind::Restriction, at, "clients were confined to this path; apilb passes paths unchanged");
+    }
+    server::process_settings(scope, cx)?;
+
+    let mut same = vec![scope.clone()];
+    for other in locations.iter().filter(|other| !std::ptr::eq(**other, main)) {
+        let same_target = |pass: &&Directive| {
+            split_url(&pool::substitute(scope, pass.arg(0))).is_some_and(|url| url == (tls, target, ""))
+        };
+        if let Some(pass) = pass(other).filter(same_target) {
+            cx.notes.moot("location");
+            other.take();
+            pass.take();
+            same.push(Scope(vec![scope.0[0], scope.0[1], other]));
+        } else if hides_api(other) {
+            cx.notes.add(Kind::Restriction, other, "it kept these paths from the backends; apilb proxies them all");
+        } else {
+            cx.notes.add(Kind::LeftOut, other, "apilb sends every path to the pool");
+        }
+    }
+    match tls {
+        true => known_faults(&same, at, cx),
+        false => cx.notes.add(Kind::Changed, at, "plain HTTP is relayed as TCP, and gains no forwarding headers"),
+    }
+    Ok(Job::Proxy(Proxy { pool, ..Proxy::default() }))
+}
+
+/// `scopes` are the locations that lead to the apiservers, the main one first.
+fn known_faults(scopes: &[Scope], at: &Directive, cx: &mut Context) {
+    let modern = |scope: &Scope| scope.all("proxy_http_version").iter().any(|version| version.arg(0) != "1.0");
+    if !scopes.iter().any(modern) {
+        let text = "without `proxy_http_version 1.1`, all but the newest nginx speak HTTP/1.0 to the apiserver, and \
+                    exec fails with \"missing upgrade headers in request\"; apilb upgrades over HTTP/1.1";
+        cx.notes.add(Kind::Better, at, text);
+    }
+    let sets = |scope: &Scope, name: &str| {
+        scope.all("proxy_set_header").iter().any(|set| set.arg(0).eq_ignore_ascii_case(name) && !set.arg(1).is_empty())
+    };
+    if !scopes.iter().any(|scope| sets(scope, "Upgrade") && sets(scope, "Connection")) {
+        let text = "the Upgrade and Connection headers were not passed on, so exec, attach and port-forward failed";
+        cx.notes.add(Kind::Better, at, text);
+    }
+    if scopes[0].all("proxy_read_timeout").is_empty() {
+        let text = "by default, `proxy_read_timeout` cut an exec or a watch that was quiet for 60s; apilb does not";
+        cx.notes.add(Kind::Better, at, text);
+    }
+}
+
+fn health(server: &Directive, locations: &[&Directive], cx: &mut Context) -> Job {
+    let ok = |block: &Directive| answer(block).is_some_and(|answer| matches!(answer.arg(0), "200" | "204"));
+    let statistics = |location: &Directive| location.named("stub_status").next().is_some();
+    if !ok(server) && (answer(server).is_some() || !locations.iter().any(|at| ok(at) || statistics(at))) {
+        return Job::Beyond("it is neither a proxy nor a health port");
+    }
+    if let Some(answer) = answer(server) {
+        cx.plan.add_live_path("/", answer, cx.notes);
+    }
+    for location in locations {
+        match location.args.as_slice() {
+            [.., path] if ok(location) => cx.plan.add_live_path(exact_path(location, path), location, cx.notes),
+            _ if statistics(location) => cx.notes.add(Kind::Changed, location, say::STATISTICS),
+            _ => cx.notes.add(Kind::LeftOut, location, "the admin port serves its own pages alone"),
+        }
+        for directive in location.named("return").chain(location.named("stub_status")) {
+            directive.take();
+        }
+    }
+    Job::Health
+}
+
+/// A location's path. A regular expression has one only if it is a literal between anchors.
+fn exact_path<'a>(location: &Directive, path: &'a str) -> &'a str {
+    if !location.arg(0).starts_with('~') {
+        return path.trim_start_matches('=');
+    }
+    let literal = path.trim_start_matches(['~', '^']).trim_end_matches('$');
+    if literal.chars().all(|c| c.is_ascii_alphanumeric() || "/-_".contains(c)) { literal } else { "" }
+}
+
+/// Whether the URL is https, its host, and what follows the host.
+fn split_url(url: &str) -> Option<(bool, &str, &str)> {
+    let (scheme, rest) = url.split_once("://")?;
+    let end = rest.find('/').or_else(|| rest.find("$request_uri")).or_else(|| rest.find("$uri")).unwrap_or(rest.len());
+    ["http", "https"].contains(&scheme).then(|| (scheme == "https", &rest[..end], &rest[end..]))
+}
+
+fn is_whole(location: &Directive) -> bool {
+    matches!(location.words()[1..], ["/"] | ["^~", "/"] | ["~" | "~*", "/" | "^/" | ".*" | "^/.*" | "^/(.*)$"])
+}
+
+/// Whether a location's pattern looks as if it catches paths that an apiserver serves.
+fn hides_api(location: &Directive) -> bool {
+    const PARTS: [&str; 11] = [
+        "api",
+        "exec",
+        "attach",
+        "portforward",
+        "proxy",
+        "secrets",
+        "namespaces",
+        "metrics",
+        "debug",
+        "log",
+        "version",
+    ];
+    location.args.iter().any(|pattern| PARTS.iter().any(|part| pattern.contains(part)))
+}
+
+fn pass(location: &Directive) -> Option<&Directive> {
+    location.named("proxy_pass").next()
+}
+
+fn answer(block: &Directive) -> Option<&Directive> {
+    block.named("return").next()
+}

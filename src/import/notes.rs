@@ -1,0 +1,177 @@
+//! What an import has to say about the old file, and the verdicts that both tools' directives share.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use super::directive::Directive;
+use super::source::{Place, printable};
+
+/// The kinds of note, in the order they are printed: the gravest last, where the eye lands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// A fault of the old file, which apilb does not have.
+    Better,
+    /// A fault of the old file that stays until the operator adds a line.
+    Mend,
+    /// Translated, with a difference.
+    Changed,
+    LeftOut,
+    /// Kept somebody out, and has no equal.
+    Restriction,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Note {
+    pub kind: Kind,
+    pub place: Place,
+    pub quote: String,
+    pub text: String,
+}
+
+/// Every note of an import, without repeats.
+#[derive(Debug, Default)]
+pub struct Notes {
+    notes: BTreeSet<Note>,
+    moot: BTreeSet<String>,
+}
+
+/// What becomes of a directive that no translation took.
+pub enum Verdict {
+    /// apilb does this by itself, or has no need to. Holds the name to list it under.
+    Moot(String),
+    Note(Kind, String),
+}
+
+impl Notes {
+    /// Adds a note on `directive`, which thereby counts as dealt with.
+    pub fn add(&mut self, kind: Kind, directive: &Directive, text: impl Into<String>) {
+        let Directive { place, .. } = directive.take();
+        self.notes.insert(Note { kind, place: place.clone(), quote: directive.quote(), text: text.into() });
+    }
+
+    pub fn record(&mut self, directive: &Directive, verdict: Verdict) {
+        match verdict {
+            Verdict::Moot(name) => self.moot(&name),
+            Verdict::Note(kind, text) => self.add(kind, directive, text),
+        }
+    }
+
+    pub fn moot(&mut self, name: &str) {
+        self.moot.insert(name.to_owned());
+    }
+
+    /// Leaves out a whole block with one note. Its restrictions guard nothing any more, so they do not count.
+    pub fn leave_out(&mut self, block: &Directive, why: &str) {
+        self.add(Kind::LeftOut, block, format!("{why}, so nothing in it is imported"));
+        block.take_tree();
+    }
+
+    pub fn of(&self, kind: Kind) -> impl Iterator<Item = &Note> {
+        self.notes.iter().filter(move |note| note.kind == kind)
+    }
+}
+
+impl Verdict {
+    pub fn left_out(text: &str) -> Self {
+        Self::Note(Kind::LeftOut, text.to_owned())
+    }
+
+    pub fn restriction(text: &str) -> Self {
+        Self::Note(Kind::Restriction, text.to_owned())
+    }
+
+    pub fn idle_timeout(after: Duration) -> Self {
+        let after = humantime::format_duration(after);
+        Self::Note(Kind::Better, format!("cut an exec or a watch that was quiet for {after}; not carried over"))
+    }
+
+    /// For a directive that we do not know. One whose name sounds like a guard is taken for one.
+    pub fn unknown(name: &str) -> Self {
+        const GUARDS: [&str; 12] = [
+            "auth",
+            "access",
+            "allow",
+            "deny",
+            "block",
+            "secur",
+            "waf",
+            "verify",
+            "jwt",
+            "oidc",
+            "whitelist",
+            "blacklist",
+        ];
+        match GUARDS.iter().any(|guard| name.to_ascii_lowercase().contains(guard)) {
+            true => Self::restriction("apilb does not know this directive, and by its name it may keep clients out"),
+            false => Self::left_out("apilb has no equal"),
+        }
+    }
+
+    /// For a rule that sets or removes the request header `name`.
+    pub fn request_header(directive: &str, name: &str, removes: bool) -> Self {
+        const HANDLED: [&str; 6] =
+            ["host", "upgrade", "connection", "x-real-ip", "forwarded", "x-stream-protocol-version"];
+        const IDENTITY: [&str; 5] = ["authorization", "impersonate-", "remote", "user", "group"];
+        let name = name.to_ascii_lowercase();
+        let identity = name != "user-agent" && IDENTITY.iter().any(|part| name.contains(part));
+        if removes && name.starts_with("x-remote-") {
+            Self::Moot(directive.to_owned())
+        } else if identity {
+            Self::restriction("it decides who the apiserver takes a client for; under apilb each client is itself")
+        } else if HANDLED.contains(&name.as_str())
+            || name.starts_with("x-forwarded-")
+            || name.starts_with("sec-websocket-")
+        {
+            Self::Moot(directive.to_owned())
+        } else {
+            Self::left_out("apilb passes headers unchanged")
+        }
+    }
+}
+
+/// Whether `name` is among `names`, which are parted by blanks. A final `*` makes a prefix.
+pub fn listed(names: &str, name: &str) -> bool {
+    names.split_whitespace().any(|entry| entry.strip_suffix('*').map_or(entry == name, |start| name.starts_with(start)))
+}
+
+/// Sentences that both translations say.
+pub mod say {
+    pub const BY_ADDRESS: &str = "apilb does not filter clients by address; do that in a firewall";
+    pub const CERTIFICATE_REQUIRED: &str =
+        "apilb never demands a certificate: a client with a token, or with nothing, would reach the apiserver";
+    pub const REVOCATION: &str = "apilb, like the apiserver, does not check revocation";
+    pub const OTHER_NAMES: &str = "names that are not listed were turned away; apilb sends them to the listener's pool";
+    pub const RULE: &str = "apilb has no rules on requests, so those that this one stopped would reach the backends";
+    pub const NO_AFFINITY: &str = "apilb gives each connection to the backend that has the fewest, whoever sent it";
+    pub const RESOLVER: &str = "apilb resolves names with the system's resolver, again and again";
+    pub const RATE: &str = "apilb does not limit rates; the apiserver's Priority and Fairness does";
+    pub const STATISTICS: &str = "apilb's status page is at / on the admin port, and its metrics at /metrics";
+    pub const SHARED_CERTIFICATE: &str =
+        "every client reached the apiserver with this certificate; under apilb each needs a credential of its own";
+    pub const NOT_TLS_ON_BOTH_SIDES: &str = "it has TLS on one side only, which apilb does not do";
+    pub const TERMINATES_OTHER: &str = "it ends TLS for something that is no apiserver";
+}
+
+impl fmt::Display for Notes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.moot.is_empty() {
+            let names: Vec<_> = self.moot.iter().map(|name| printable(name)).collect();
+            writeln!(f, "not needed with apilb: {}", names.join(", "))?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(f, "{note}"))
+    }
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match self.kind {
+            Kind::Better => "gets better",
+            Kind::Mend => "to mend",
+            Kind::Changed => "changed",
+            Kind::LeftOut => "left out",
+            Kind::Restriction => "restricts access",
+        };
+        write!(f, "{}: {kind}: `{}`: {}", self.place, printable(&self.quote), printable(&self.text))
+    }
+}

@@ -1,0 +1,303 @@
+//! What the old file does, in apilb's terms. Both translations fill it, and `render` prints it.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::directive::Directive;
+use super::notes::{Kind, Notes, say};
+use crate::config::{AccessLog, HostPort, Mode, PoolKind, ProxyVersion, Scheme};
+
+#[derive(Default)]
+pub struct Plan {
+    pub workers: Option<usize>,
+    pub access_log: Option<AccessLog>,
+    pub connect_timeout: Option<Duration>,
+    pub admin_addresses: Vec<SocketAddr>,
+    pub live_paths: Vec<String>,
+    pub pools: Vec<(String, Pool)>,
+    pub listeners: Vec<Listener>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Pool {
+    pub kind: PoolKind,
+    pub mode: Mode,
+    pub backends: Vec<Backend>,
+    pub ca: Option<PathBuf>,
+    pub server_name: Option<String>,
+    pub client_ca: Option<PathBuf>,
+    pub front_proxy: Option<KeyFiles>,
+    pub by_connection: bool,
+    pub send_proxy_protocol: Option<ProxyVersion>,
+    pub health: Health,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Backend {
+    pub address: HostPort,
+    pub weight: u32,
+    pub backup: bool,
+    pub drain: bool,
+}
+
+/// A probe's settings; `None` leaves apilb's default.
+#[derive(Clone, Default, PartialEq)]
+pub struct Health {
+    pub scheme: Option<Scheme>,
+    pub path: Option<String>,
+    pub port: Option<u16>,
+    pub identity: Option<KeyFiles>,
+    pub interval: Option<Duration>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct KeyFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+/// A listener's mode, and each route's, is that of its pool.
+#[derive(Clone, Default, PartialEq)]
+pub struct Listener {
+    pub addresses: Vec<SocketAddr>,
+    /// An index into [`Plan::pools`].
+    pub pool: usize,
+    pub routes: Vec<(String, usize)>,
+    /// Each with the names it is listed for. The first is the default.
+    pub certificates: Vec<(KeyFiles, Vec<String>)>,
+    pub proxy_protocol_from: Vec<IpNet>,
+    pub forwarded_for_from: Vec<IpNet>,
+    pub tls13_only: bool,
+}
+
+/// What tells an apiserver from the other services that such files balance.
+pub struct Clues<'a> {
+    pub name: &'a str,
+    pub listen_port: Option<u16>,
+    /// It is probed at /readyz or /livez over TLS, or TLS ends here and starts anew, or the file has no other pool.
+    pub likely: bool,
+}
+
+impl Plan {
+    /// Returns the pool's index. A pool that is there already is shared.
+    pub fn add_pool(&mut self, name: &str, pool: Pool) -> usize {
+        self.pools.iter().position(|(_, known)| *known == pool).unwrap_or_else(|| {
+            let name = free_name(name, |name| self.pools.iter().any(|(taken, _)| taken == name));
+            self.pools.push((name, pool));
+            self.pools.len() - 1
+        })
+    }
+
+    /// Adds a listener, or its addresses to one that differs in nothing else.
+    pub fn add_listener(&mut self, mut listener: Listener, at: &Directive, notes: &mut Notes) {
+        listener.drop_needless_routes();
+        if listener.routes.iter().any(|(name, _)| name.starts_with("*.")) {
+            notes.add(Kind::Changed, at, "in apilb a `*.` name stands for one label, as it does in a certificate");
+        }
+        let addresses = std::mem::take(&mut listener.addresses);
+        let same = |known: &Listener| Listener { addresses: Vec::new(), ..known.clone() } == listener;
+        let index = self.listeners.iter().position(same);
+        let mut new = Vec::new();
+        for address in addresses {
+            if index.is_some_and(|index| self.listeners[index].addresses.contains(&address)) || new.contains(&address) {
+                continue;
+            }
+            match self.listeners.iter().any(|other| other.addresses.contains(&address)) {
+                true => notes.add(Kind::LeftOut, at, format!("{address} is taken by an earlier line")),
+                false => new.push(address),
+            }
+        }
+        match index {
+            Some(index) => self.listeners[index].addresses.extend(new),
+            None if new.is_empty() => {}
+            None => self.listeners.push(Listener { addresses: new, ..listener }),
+        }
+        self.listeners.iter_mut().for_each(|listener| drop_covered(&mut listener.addresses));
+    }
+
+    /// Makes the addresses of a health or statistics port the admin port's.
+    pub fn add_admin(&mut self, addresses: &[SocketAddr], at: &Directive, notes: &mut Notes) {
+        for address in addresses {
+            if !self.admin_addresses.contains(address) {
+                self.admin_addresses.push(*address);
+            }
+        }
+        drop_covered(&mut self.admin_addresses);
+        if let Some(open) = addresses.iter().find(|address| !address.ip().is_loopback()) {
+            let text = format!(
+                "{open} is not on loopback, and now also serves the admin pages (/, /status, /metrics): they change \
+                 nothing, but show backends, certificates and clients' addresses to whoever reaches the port"
+            );
+            notes.add(Kind::Changed, at, text);
+        }
+    }
+
+    /// Keeps `path` answering 200 on the admin port.
+    pub fn add_live_path(&mut self, path: &str, at: &Directive, notes: &mut Notes) {
+        at.take();
+        match path {
+            "/healthz" | "/livez" => {}
+            "/readyz" => notes.add(Kind::Changed, at, "apilb's /readyz also needs a usable backend; /livez does not"),
+            "/" | "/status" | "/metrics" => {
+                notes.add(Kind::Changed, at, format!("{path} is an admin page; list other paths in admin.live_paths"));
+            }
+            _ if !path.starts_with('/') || path.contains(['?', '#']) || path.parse::<http::Uri>().is_err() => {
+                notes.add(Kind::LeftOut, at, "list the paths that are asked for in admin.live_paths");
+            }
+            _ if self.live_paths.iter().any(|known| known == path) => {}
+            _ => self.live_paths.push(path.to_owned()),
+        }
+    }
+
+    /// apilb has one connect timeout, so the longest stands.
+    pub fn add_connect_timeout(&mut self, timeout: Duration, at: &Directive, notes: &mut Notes) {
+        if timeout.is_zero() {
+            return notes.add(Kind::LeftOut, at, "apilb always has a connect timeout");
+        }
+        if self.connect_timeout.is_some_and(|known| known != timeout) {
+            notes.add(Kind::Changed, at, "apilb has one connect timeout, and takes the longest in the file");
+        }
+        self.connect_timeout = self.connect_timeout.max(Some(timeout));
+    }
+}
+
+impl Pool {
+    /// A pool with apilb's defaults, of the kind that its ports and the clues point to.
+    pub fn new(backends: Vec<Backend>, mode: Mode, clues: &Clues) -> Self {
+        Self {
+            kind: kind_of(&backends, clues),
+            mode,
+            backends,
+            ca: None,
+            server_name: None,
+            client_ca: None,
+            front_proxy: None,
+            by_connection: false,
+            send_proxy_protocol: None,
+            health: Health::default(),
+        }
+    }
+
+    /// Keeps what can be kept of a rule that sent each client to the same backend.
+    pub fn keep_affinity(&mut self, at: &Directive, notes: &mut Notes) {
+        self.by_connection = self.mode == Mode::Terminate;
+        match self.by_connection {
+            true => notes.add(Kind::Changed, at, "a client stays on one backend for as long as its connection lives"),
+            false => notes.add(Kind::LeftOut, at, say::NO_AFFINITY),
+        }
+    }
+
+    /// Points out what a terminating pool still lacks. apilb sends identities only to backends that it verifies.
+    pub fn note_gaps(&self, at: &Directive, notes: &mut Notes) {
+        if self.mode != Mode::Terminate {
+            return;
+        }
+        if self.ca.is_none() {
+            let text = "the backends were never verified, and the file names no CA, so they still are not; \
+                        replace `insecure_skip_verify` in the output with `ca`";
+            notes.add(Kind::Mend, at, text);
+        }
+        if self.front_proxy.is_none() || self.ca.is_none() {
+            let text = "client certificates end here and are lost, so only tokens work; \
+                        add `client_ca` and `front_proxy` as the output shows";
+            notes.add(Kind::Mend, at, text);
+        }
+    }
+}
+
+impl Backend {
+    /// Adds the backend to a list. An address that is listed twice gets both shares.
+    pub fn join(self, backends: &mut Vec<Self>) {
+        match backends.iter_mut().find(|known| known.address == self.address) {
+            None => backends.push(self),
+            Some(known) if (known.drain, known.backup) > (self.drain, self.backup) => *known = self,
+            Some(known) if (known.drain, known.backup) < (self.drain, self.backup) => {}
+            Some(known) => known.weight = known.weight.saturating_add(self.weight),
+        }
+    }
+}
+
+impl Listener {
+    /// Routes `name` to `pool`, unless an earlier rule has it.
+    pub fn add_route(&mut self, name: String, pool: usize) {
+        if self.routes.iter().all(|(known, _)| *known != name) {
+            self.routes.push((name, pool));
+        }
+    }
+
+    /// Serves `files` for those of `names` that no earlier certificate has.
+    pub fn add_certificate(&mut self, files: KeyFiles, mut names: Vec<String>) {
+        names.retain(|name| self.certificates.iter().all(|(_, known)| !known.contains(name)));
+        match self.certificates.iter_mut().find(|(known, _)| *known == files) {
+            Some((_, known)) => known.extend(names),
+            None => self.certificates.push((files, names)),
+        }
+    }
+
+    /// A route to the listener's own pool says nothing, unless it is an exception to a wildcard.
+    fn drop_needless_routes(&mut self) {
+        let all = self.routes.clone();
+        let excepted = |name: &str| all.iter().any(|(other, pool)| *pool != self.pool && covers(other, name));
+        self.routes = all.iter().filter(|(name, pool)| *pool != self.pool || excepted(name)).cloned().collect();
+    }
+}
+
+/// Both tools can list one address beside the wildcard that includes it; apilb needs only the wildcard.
+fn drop_covered(addresses: &mut Vec<SocketAddr>) {
+    let wildcards: Vec<_> = addresses.iter().copied().filter(|address| address.ip().is_unspecified()).collect();
+    addresses.retain(|address| {
+        let includes = |wide: &SocketAddr| wide.port() == address.port() && wide.is_ipv4() == address.is_ipv4();
+        address.ip().is_unspecified() || !wildcards.iter().any(includes)
+    });
+}
+
+/// Whether `pattern` is a wildcard with `name` somewhere below it.
+pub fn covers(pattern: &str, name: &str) -> bool {
+    pattern.strip_prefix('*').is_some_and(|suffix| name.ends_with(suffix))
+}
+
+/// Every address, for a port that took the PROXY protocol from anybody.
+pub fn everywhere() -> Vec<IpNet> {
+    vec![IpNet::V4(ipnet::Ipv4Net::default()), IpNet::V6(ipnet::Ipv6Net::default())]
+}
+
+/// `name` as a bare TOML key that is not `taken`.
+pub fn free_name(name: &str, taken: impl Fn(&str) -> bool) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' };
+    let name: String = name.chars().take(48).map(plain).collect();
+    let name = if name.trim_matches('-').is_empty() { "api" } else { name.trim_matches('-') };
+    let mut numbered = (1..).map(|n| if n == 1 { name.to_owned() } else { format!("{name}-{n}") });
+    numbered.find(|name| !taken(name)).unwrap_or_default()
+}
+
+fn kind_of(backends: &[Backend], clues: &Clues) -> PoolKind {
+    // kubeadm and most others; MicroK8s.
+    const API_PORTS: [u16; 2] = [6443, 16443];
+    // SSH, HTTP, etcd, konnectivity, RKE2's supervisor, the kubelet, OpenShift's machine config, Talos.
+    const OTHER_PORTS: [u16; 11] = [22, 80, 2379, 2380, 8080, 8132, 9345, 10250, 22623, 22624, 50000];
+    const OTHER_NAMES: [&str; 12] = [
+        "ingress",
+        "router",
+        "etcd",
+        "apps",
+        "machine",
+        "konnectivity",
+        "supervisor",
+        "regist",
+        "dashboard",
+        "console",
+        "worker",
+        "traefik",
+    ];
+    const API_NAMES: [&str; 6] = ["api", "apiserver", "apiservers", "kubeapi", "masters", "controlplane"];
+    let on = |ports: &[u16]| backends.iter().any(|backend| ports.contains(&backend.address.port));
+    let name = clues.name.to_ascii_lowercase();
+    let other = on(&OTHER_PORTS) || OTHER_NAMES.iter().any(|other| name.contains(other));
+    let api = clues.likely
+        || clues.listen_port.is_some_and(|port| API_PORTS.contains(&port))
+        || name.split(['-', '_', '.']).any(|word| API_NAMES.contains(&word));
+    if on(&API_PORTS) || api && !other { PoolKind::Apiserver } else { PoolKind::Tcp }
+}

@@ -1,0 +1,297 @@
+//! `apilb import`. Each file in tests/import/ has beside it, as `.out`, the configuration and the notes that it yields.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const STREAM: &str = "server { listen 6443; proxy_pass 192.0.2.11:6443; }";
+const LISTEN: &str = "listen api\n  bind :6443\n  server a 192.0.2.11:6443\n";
+
+fn files() -> Files {
+    let files = Files::default();
+    files.write_pair("public", &Spec::server(&["api.example.com"]).issue());
+    for (name, cert) in [("server.pem", &pki().server), ("front-proxy.pem", &pki().front_proxy)] {
+        files.write(name, cert.pem() + &cert.key_pem());
+    }
+    files
+}
+
+async fn import(tool: &str, text: impl AsRef<[u8]>) -> Outcome {
+    import_in(&files(), tool, text, &[]).await
+}
+
+async fn import_in(files: &Files, tool: &str, text: impl AsRef<[u8]>, flags: &[&str]) -> Outcome {
+    files.write("old.conf", text);
+    files.apilb(&[&["import", tool, "old.conf"], flags].concat()).await
+}
+
+fn settings(outcome: Outcome) -> Value {
+    toml::from_str(&outcome.success().stdout).unwrap()
+}
+
+/// A terminating nginx server, with more lines for the server and for its location.
+fn site(server: &str, location: &str) -> String {
+    format!(
+        "server {{\nlisten 443 ssl; ssl_certificate server.crt; ssl_certificate_key server.key;\n{server}\n\
+         location / {{\n{location}\nproxy_pass https://192.0.2.11:6443; }} }}"
+    )
+}
+
+fn samples() -> Vec<(String, std::path::PathBuf)> {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/import")).unwrap();
+    let samples =
+        folder.map(|entry| entry.unwrap().path()).map(|path| (path.extension().unwrap().display().to_string(), path));
+    let samples: Vec<_> = samples.filter(|(tool, _)| tool != "out").collect();
+    assert!(samples.len() >= 7);
+    samples
+}
+
+/// `APILB_BLESS=1 cargo test import` writes the `.out` files anew; read the difference before you commit it.
+#[tokio::test]
+async fn samples_yield_the_expected_files_and_those_pass_check() {
+    let files = files();
+    let folder = files.path("").canonicalize().unwrap().display().to_string();
+    for (tool, path) in samples() {
+        let outcome = import_in(&files, &tool, std::fs::read(&path).unwrap(), &[]).await.success();
+        let found = format!("{}\n----\n{}", outcome.stdout, outcome.stderr).replace(&folder, "/FOLDER");
+        if std::env::var_os("APILB_BLESS").is_some() {
+            std::fs::write(path.with_added_extension("out"), &found).unwrap();
+        }
+        assert_eq!(found, std::fs::read_to_string(path.with_added_extension("out")).unwrap(), "{path:?}");
+        files.write("elsewhere/apilb.toml", outcome.stdout);
+        files.apilb(&["check", "--config", "elsewhere/apilb.toml"]).await.success();
+    }
+}
+
+#[tokio::test]
+async fn line_ends_and_encodings_change_nothing() {
+    let files = files();
+    for (tool, path) in samples() {
+        let text = std::fs::read_to_string(&path).unwrap();
+        let plain = import_in(&files, &tool, &text, &[]).await.success();
+        let windows = format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n"));
+        for bytes in [windows.clone().into_bytes(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+            let other = import_in(&files, &tool, bytes, &[]).await;
+            assert_eq!((&other.stdout, &other.stderr), (&plain.stdout, &plain.stderr), "{path:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_import_serves_what_nginx_broke() {
+    let cluster = Cluster::new(1);
+    let old = site("", "").replace("192.0.2.11:6443", &cluster[0].address.to_string());
+    let files = files();
+    let outcome = import_in(&files, "nginx", old, &[]).await.success();
+    assert!(outcome.says("HTTP/1.0") && outcome.says("Upgrade and Connection"), "{outcome:#?}");
+    let proxy = Proxy::start(files, &outcome.stdout.replace("0.0.0.0:443", "127.0.0.1:0")).await;
+    let mut wire = exec::echoing_exec(&proxy.dial().token("good")).await;
+    exec::assert_exec_echoes(&mut wire, "hello").await;
+}
+
+#[tokio::test]
+async fn a_health_port_keeps_its_path() {
+    let cluster = Cluster::new(1);
+    let old = format!(
+        "frontend alive\n bind 127.0.0.1:8081\n mode http\n monitor-uri /alive\n\
+         listen api\n bind 127.0.0.1:8082\n server a {}\n",
+        cluster[0].address
+    );
+    let files = files();
+    let config = import_in(&files, "haproxy", old, &[]).await.success().stdout;
+    let proxy = Proxy::start(files, &config.replace(":8081\"", ":0\"").replace(":8082\"", ":0\"")).await;
+    assert_eq!(proxy.admin("/alive").await.0, 200);
+    assert_eq!(proxy.dial().token("good").h2().await.get("/api").await.status, 200);
+}
+
+#[tokio::test]
+async fn no_door_opens_without_the_flag() {
+    let map = |entries: &str| {
+        format!("map $ssl_preread_server_name $to {{\n{entries} }} server {{ listen 443; proxy_pass $to; }}")
+    };
+    let tls = |bind: &str| format!("listen api\nbind :443 ssl crt server.pem {bind}\nserver a 192.0.2.11:6443 ssl\n");
+    let by_name = "frontend f\nbind :443\nuse_backend api if { req.ssl_sni a.test }\n";
+    let doors = [
+        ("nginx", 2, STREAM.replace("listen", "\nallow 10.0.0.0/8; deny all; listen")),
+        ("nginx", 2, format!("stream {{\ndeny 192.0.2.9;\n{STREAM} }}")),
+        ("nginx", 3, site("auth_basic \"cluster\";", "")),
+        ("nginx", 3, site("ssl_verify_client on; ssl_client_certificate ca.crt;", "")),
+        ("nginx", 3, site("ssl_crl revoked.pem;", "")),
+        ("nginx", 3, site("if ($remote_addr != 192.0.2.1) { return 403; }", "")),
+        ("nginx", 3, site("location /private { return 404; }", "")),
+        ("nginx", 3, site("location /api/v1/secrets { root /srv; }", "")),
+        ("nginx", 3, site("location /x { deny all; proxy_pass https://192.0.2.11:6443; }", "")),
+        ("nginx", 3, site("some_module_auth on;", "")),
+        ("nginx", 5, site("", "limit_except GET { deny all; }")),
+        ("nginx", 5, site("", "auth_request /check;")),
+        ("nginx", 5, site("", "access_by_lua_block { if x then ngx.say(\"}\") end -- }\n }")),
+        ("nginx", 5, site("", "proxy_set_header Impersonate-User \"\";")),
+        ("nginx", 4, site("", "").replace("location /", "location /version")),
+        ("nginx", 6, site("", "").replace(":6443", ":6443/api/v1/namespaces/a/")),
+        (
+            "nginx",
+            1,
+            format!("server {{ listen 443 ssl; ssl_reject_handshake on; }}\n{}", site("server_name a.test;", "")),
+        ),
+        ("nginx", 1, map("a.test 192.0.2.11:6443;")),
+        ("nginx", 2, map("a.test \"\"; default 192.0.2.11:6443;")),
+        ("nginx", 2, format!("{STREAM} server {{ listen 81; location /healthz {{\ndeny all; return 200; }} }}")),
+        ("haproxy", 4, format!("{LISTEN}tcp-request connection reject unless {{ src 10.0.0.0/8 }}")),
+        ("haproxy", 2, format!("defaults d\ntcp-request content silent-drop if FALSE\n{LISTEN}")),
+        ("haproxy", 2, LISTEN.replace("bind :6443", "bind :6443 interface eth1")),
+        ("haproxy", 2, tls("ca-file ca.crt verify required")),
+        ("haproxy", 2, tls("strict-sni")),
+        ("haproxy", 5, tls("") + "acl bad path_end /exec\nhttp-request deny if bad"),
+        ("haproxy", 4, tls("") + "http-request auth"),
+        ("haproxy", 4, tls("") + "http-request lua.check"),
+        ("haproxy", 1, format!("{by_name}backend api\nserver a 192.0.2.11:6443")),
+        (
+            "haproxy",
+            3,
+            by_name.replace("req.ssl_sni a.test", "src 10.0.0.0/8") + "backend api\nserver a 192.0.2.11:6443",
+        ),
+        ("haproxy", 4, format!("{LISTEN}use_backend closed if {{ src 192.0.2.9 }}\nbackend closed\n")),
+        ("haproxy", 7, format!("{LISTEN}listen stats\nbind :9000\nstats uri /\nstats auth a:b")),
+    ];
+    let files = files();
+    for (tool, line, text) in doors {
+        let stopped = import_in(&files, tool, &text, &[]).await;
+        assert_eq!((stopped.code, stopped.stdout.as_str()), (Some(1), ""), "{text}\n{stopped:#?}");
+        assert!(stopped.says(&format!("old.conf:{line}: restricts access")), "{text}\n{stopped:#?}");
+        assert!(stopped.says("--allow-unrestricted"));
+        let allowed = import_in(&files, tool, &text, &["--allow-unrestricted"]).await.success();
+        assert!(allowed.stdout.contains(&format!("#   old.conf:{line}: ")), "{allowed:#?}");
+    }
+}
+
+#[tokio::test]
+async fn a_guard_that_guards_nothing_imported_does_not_stop_it() {
+    let other = "server { listen 80; auth_basic x; location / { root /srv; deny all; } }";
+    let outcome = import("nginx", format!("{}\n{other}", site("allow all; auth_basic off; # deny all;", ""))).await;
+    assert!(outcome.says("old.conf:7: left out: `server`"), "{outcome:#?}");
+    assert_eq!(settings(outcome)["listeners"].as_object().unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn an_unknown_directive_is_reported_with_its_line() {
+    let outcome = import("nginx", site("", "frobnicate 1;")).await.success();
+    assert!(outcome.says("old.conf:5: left out: `frobnicate 1`"), "{outcome:#?}");
+    let outcome =
+        import("haproxy", LISTEN.replace(":6443\n  server", ":6443 frob\n  option frob\n  server")).await.success();
+    assert!(
+        outcome.says("old.conf:2: left out") && outcome.says("old.conf:3: left out: `option frob`"),
+        "{outcome:#?}"
+    );
+}
+
+#[tokio::test]
+async fn secrets_and_control_characters_are_never_echoed() {
+    let cases = [
+        ("nginx", site("odd \"\x1b[2J\";", "proxy_set_header Authorization \"Bearer hunter2\";")),
+        ("haproxy", format!("{LISTEN}listen stats\nbind :9000\nstats uri /\nstats auth admin:hunter2\nodd \\x1b")),
+        ("haproxy", format!("{LISTEN}http-check send hdr Authorization \"Bearer hunter2\"\noption \\x1b")),
+    ];
+    for (tool, text) in cases {
+        let outcome = import_in(&files(), tool, text, &["--allow-unrestricted"]).await.success();
+        assert!(!outcome.says("hunter2") && !outcome.says("\x1b") && outcome.says("\\u{1b}"), "{outcome:#?}");
+    }
+}
+
+#[tokio::test]
+async fn bad_files_get_their_line_and_cause() {
+    let cases = [
+        ("nginx", "stream {\nserver {\n}", "old.conf:1: this block is never closed"),
+        ("nginx", "a;\nb 1\n}", "old.conf:2: `b` lacks its `;`"),
+        ("nginx", "\na 'b;\n", "old.conf:2: this ' is never closed"),
+        ("nginx", "server {\nlisten 6443\nproxy_pass a:1; }", "old.conf:2: `listen` has no parameter `proxy_pass`"),
+        (
+            "nginx",
+            "upstream a {\n{% for host in hosts %}\n}",
+            "old.conf:2: `{% for host in hosts %}` belongs to a template",
+        ),
+        ("nginx", "a;\nlisten 1.2.3.4:{{ port }};", "old.conf:2: `{{ port }};` belongs to a template"),
+        ("nginx", "server { listen 1;\nproxy_pass ${HOST}:1; }", "old.conf:2: `${HOST}` belongs to a template"),
+        ("nginx", "server { listen 1;\nproxy_pass <NODE_1>:1; }", "old.conf:2: `<NODE_1>` belongs to a template"),
+        ("nginx", "server { listen 1; proxy_pass a:1;\nproxy_timeout 1x; }", "old.conf:2: `1x` is not a time"),
+        ("nginx", "server {\nlisten\u{a0}1; }", "old.conf:2: the character U+00A0"),
+        ("nginx", "\ninclude missing.conf;", "old.conf:2: cannot read missing.conf"),
+        ("nginx", "\ninclude ./old.conf;", "old.conf:2: ./old.conf includes itself"),
+        ("nginx", "events {}", "balances no port"),
+        ("haproxy", "listen a\nbind *:${PORT}", "old.conf:2: `${PORT}` belongs to a template"),
+        ("haproxy", "listen a\nbind \":${APILB_UNSET}\"", "old.conf:2: the variable APILB_UNSET is not set"),
+        ("haproxy", "listen a\nbind :99999", "old.conf:2: `bind` has `99999` where a port belongs"),
+        ("haproxy", "frontend a\nbind :1\ndefault_backend b", "old.conf:3: no backend is called `b`"),
+        ("haproxy", "global\n.if feature(OPENSSL)\n.endif", "old.conf:2: only HAProxy itself can decide"),
+        ("haproxy", STREAM, "old.conf:1: `server` comes before any section"),
+    ];
+    let files = files();
+    for (tool, text, error) in cases {
+        let outcome = import_in(&files, tool, text, &[]).await;
+        assert!(outcome.code == Some(2) && outcome.stdout.is_empty() && outcome.says(error), "{error}\n{outcome:#?}");
+    }
+}
+
+#[tokio::test]
+async fn includes_are_relative_sorted_and_named_in_notes() {
+    let files = files();
+    files.write("etc [1]/nginx.conf", "stream { upstream api { include members/*.conf; }\ninclude sites/api; }");
+    files.write("etc [1]/members/b.conf", "server 192.0.2.12:6443;");
+    files.write("etc [1]/members/a.conf", "server 192.0.2.11:6443;");
+    files.write("etc [1]/members/.a.conf", "server 192.0.2.99:6443;");
+    files.write("etc [1]/sites/api", "server { listen 6443; include common; }");
+    files.write("etc [1]/common", "proxy_pass api;\nproxy_timeout 90;");
+    let outcome = files.apilb(&["import", "nginx", "etc [1]/nginx.conf"]).await;
+    assert!(outcome.says("etc [1]/common:2: gets better") && outcome.says("1m 30s"), "{outcome:#?}");
+    assert_eq!(settings(outcome)["pools"]["api"]["backends"], json!(["192.0.2.11:6443", "192.0.2.12:6443"]));
+}
+
+#[tokio::test]
+async fn includes_that_go_too_deep_or_multiply_are_refused() {
+    let files = files();
+    for (copies, levels, error) in [(1, 40, "nest more than 16 deep"), (10, 10, "more than 4096 files")] {
+        for level in 0..levels {
+            files.write(&level.to_string(), format!("include {};", level + 1).repeat(copies));
+        }
+        files.write(&levels.to_string(), "");
+        let outcome = files.apilb(&["import", "nginx", "0"]).await;
+        assert!(outcome.code == Some(2) && outcome.says(error), "{outcome:#?}");
+    }
+}
+
+#[tokio::test]
+async fn addresses_stay_as_they_were_bound() {
+    let nginx = |listen: &str| ("nginx", STREAM.replace("listen 6443", &format!("listen {listen}")));
+    let haproxy = |bind: &str| ("haproxy", LISTEN.replace("bind :6443", &format!("bind {bind}")));
+    for ((tool, text), bound) in [
+        (nginx("[::]:1"), json!("[::]:1")),
+        (nginx("[::]:1 ipv6only=off"), json!(["0.0.0.0:1", "[::]:1"])),
+        (nginx("localhost:1-2"), json!(["127.0.0.1:1", "127.0.0.1:2"])),
+        (nginx("127.0.0.1:1; listen 1"), json!("0.0.0.0:1")),
+        (haproxy(":::1;"), json!(["0.0.0.0:1", "[::]:1"])),
+        (haproxy("[::]:1 v6only"), json!("[::]:1")),
+        (haproxy("::1:1,ipv4@127.0.0.2:2"), json!(["[::1]:1", "127.0.0.2:2"])),
+    ] {
+        assert_eq!(settings(import(tool, &text).await)["listeners"]["api"]["address"], bound, "{text}");
+    }
+}
+
+#[tokio::test]
+async fn the_first_haproxy_rule_wins_over_a_more_exact_one() {
+    let rules = "use_backend b if { req.ssl_sni -m end .x.test }\nuse_backend c if { req.ssl_sni a.x.test c.test }";
+    let backends = "backend b\nserver b 192.0.2.2:6443\nbackend c\nserver c 192.0.2.3:6443";
+    let routes =
+        &settings(import("haproxy", format!("{LISTEN}{rules}\n{backends}")).await)["listeners"]["api"]["routes"];
+    assert_eq!(*routes, json!([{"names": ["*.x.test"], "pool": "b"}, {"names": ["c.test"], "pool": "c"}]));
+}
+
+#[tokio::test]
+async fn a_certificate_list_gives_each_certificate_its_names() {
+    let files = files();
+    files.write("list", "# the default\nserver.pem\npublic.crt [alpn h2] api.example.com\n");
+    let old = "listen api\nbind :443 ssl crt-list list\nserver a 192.0.2.11:6443 ssl verify none";
+    let found = settings(import_in(&files, "haproxy", old, &[]).await);
+    let certificates = &found["listeners"]["api"]["certificates"];
+    assert_eq!(certificates[0]["key"], certificates[0]["cert"]);
+    assert!(certificates[1]["key"].as_str().unwrap().ends_with("/public.key"));
+    assert_eq!(certificates[1]["names"], json!(["api.example.com"]));
+}
