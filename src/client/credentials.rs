@@ -1,0 +1,185 @@
+//! What a kubeconfig's user presents: a certificate, a token, or what a credential plugin prints.
+
+use std::io::IsTerminal;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::kubeconfig::file::{Interactive, Plugin, User};
+use super::kubeconfig::{Error, Target, inline_or_file, read_bounded};
+use crate::tls::KeyPair;
+
+/// How often kubectl rereads a token file, which the kubelet rotates.
+const TOKEN_FILE_LIFE: Duration = Duration::from_secs(60);
+/// A plugin that prints a credential which has already run out is not run again for every stream.
+const SHORTEST_LIFE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+pub struct Credentials {
+    pub certificate: Option<Arc<KeyPair>>,
+    /// Authorization and impersonation.
+    pub headers: HeaderMap,
+    expires: Option<SystemTime>,
+}
+
+impl Credentials {
+    pub async fn obtain(target: &Target) -> Result<Self, Error> {
+        let mut credentials = Self::default();
+        credentials.impersonate(&target.user)?;
+        // Like kubectl, send no secret in the clear.
+        if !target.server.tls {
+            return Ok(credentials);
+        }
+        credentials.take_written(&target.user)?;
+        if let Some(plugin) = &target.user.exec
+            && credentials.certificate.is_none()
+            && !credentials.has_token()
+        {
+            let issued = run_plugin(plugin, target)
+                .await
+                .map_err(|problem| Error(format!("credential plugin {}: {problem}", plugin.command.display())))?;
+            credentials.take_issued(issued)?;
+        }
+        Ok(credentials)
+    }
+
+    pub fn has_token(&self) -> bool {
+        self.headers.contains_key(AUTHORIZATION)
+    }
+
+    pub fn expired(&self) -> bool {
+        self.expires.is_some_and(|time| time <= SystemTime::now())
+    }
+
+    fn take_written(&mut self, user: &User) -> Result<(), Error> {
+        self.certify(
+            inline_or_file("client-certificate", &user.client_certificate_data, &user.client_certificate)?,
+            inline_or_file("client-key", &user.client_key_data, &user.client_key)?,
+        )?;
+        let mut token = user.token.clone();
+        if let Some(path) = &user.token_file {
+            self.expires = Some(SystemTime::now() + TOKEN_FILE_LIFE);
+            match read_bounded(path) {
+                Ok(bytes) => token = Some(String::from_utf8_lossy(&bytes).into_owned()),
+                Err(error) if token.is_none() => return Err(Error(format!("tokenFile {}: {error}", path.display()))),
+                Err(_) => {}
+            }
+        }
+        if let (None, Some(provider)) = (&token, &user.auth_provider) {
+            let stored = provider.config.as_ref().and_then(|config| config.get("id-token")).cloned();
+            token = Some(stored.ok_or_else(|| {
+                Error(format!("auth-provider {:?} has no id-token: run kubectl once, or use a plugin", provider.name))
+            })?);
+        }
+        match (token, &user.username) {
+            (Some(token), _) => self.add(AUTHORIZATION.as_str(), &format!("Bearer {}", token.trim())),
+            (None, Some(name)) => {
+                let pair = format!("{name}:{}", user.password.as_deref().unwrap_or_default());
+                self.add(AUTHORIZATION.as_str(), &format!("Basic {}", BASE64_STANDARD.encode(pair)))
+            }
+            (None, None) => Ok(()),
+        }
+    }
+
+    fn take_issued(&mut self, issued: Issued) -> Result<(), Error> {
+        let bytes = |text: Option<String>| text.filter(|text| !text.is_empty()).map(String::into_bytes);
+        self.certify(bytes(issued.client_certificate_data), bytes(issued.client_key_data))?;
+        if let Some(token) = issued.token.filter(|token| !token.is_empty()) {
+            self.add(AUTHORIZATION.as_str(), &format!("Bearer {token}"))?;
+        }
+        if self.certificate.is_none() && !self.has_token() {
+            return Err(Error("the credential plugin printed neither a token nor a certificate".into()));
+        }
+        let expires = issued.expiration_timestamp.and_then(|time| humantime::parse_rfc3339(&time).ok());
+        self.expires = expires.map(|time| time.max(SystemTime::now() + SHORTEST_LIFE));
+        Ok(())
+    }
+
+    fn certify(&mut self, certificate: Option<Vec<u8>>, key: Option<Vec<u8>>) -> Result<(), Error> {
+        let Some(certificate) = certificate else { return Ok(()) };
+        let key = key.ok_or_else(|| Error("the user has a client certificate but no client key".into()))?;
+        let pair = KeyPair::parse(&certificate, &key).map_err(|error| Error(format!("client certificate: {error}")))?;
+        self.certificate = Some(Arc::new(pair));
+        Ok(())
+    }
+
+    fn impersonate(&mut self, user: &User) -> Result<(), Error> {
+        user.as_user.iter().try_for_each(|name| self.add("impersonate-user", name))?;
+        user.as_uid.iter().try_for_each(|uid| self.add("impersonate-uid", uid))?;
+        user.as_groups.iter().flatten().try_for_each(|group| self.add("impersonate-group", group))?;
+        for (key, values) in user.as_user_extra.iter().flatten() {
+            let name = format!("impersonate-extra-{}", utf8_percent_encode(key, NON_ALPHANUMERIC));
+            values.iter().try_for_each(|value| self.add(&name, value))?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let unfit = || Error(format!("the user's {name} value has a character that a header cannot carry"));
+        let mut value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| unfit())?;
+        value.set_sensitive(true);
+        self.headers.try_append(HeaderName::try_from(name).map_err(|_| unfit())?, value).map_err(|_| unfit())?;
+        Ok(())
+    }
+}
+
+#[derive(Deserialize)]
+struct ExecCredential {
+    status: Issued,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Issued {
+    token: Option<String>,
+    client_certificate_data: Option<String>,
+    client_key_data: Option<String>,
+    expiration_timestamp: Option<String>,
+}
+
+async fn run_plugin(plugin: &Plugin, target: &Target) -> Result<Issued, String> {
+    let interactive = plugin.interactive_mode != Some(Interactive::Never) && std::io::stdin().is_terminal();
+    if plugin.interactive_mode == Some(Interactive::Always) && !interactive {
+        return Err("it needs a terminal, and standard input is not one".into());
+    }
+    let mut request =
+        json!({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": interactive}});
+    if plugin.provide_cluster_info {
+        let cluster = &target.cluster;
+        let own = cluster.extensions.iter().flatten().find(|entry| entry.name == "client.authentication.k8s.io/exec");
+        request["spec"]["cluster"] = json!({
+            "server": cluster.server,
+            "tls-server-name": cluster.tls_server_name,
+            "insecure-skip-tls-verify": cluster.insecure_skip_tls_verify,
+            "certificate-authority-data": target.authority.as_ref().map(|bundle| BASE64_STANDARD.encode(bundle)),
+            "proxy-url": cluster.proxy_url,
+            "config": own.map(|entry| &entry.extension),
+        });
+    }
+    let child = tokio::process::Command::new(&plugin.command)
+        .args(plugin.args.iter().flatten())
+        .envs(plugin.env.iter().flatten().map(|variable| (&variable.name, &variable.value)))
+        .env("KUBERNETES_EXEC_INFO", request.to_string())
+        .stdin(if interactive { Stdio::inherit() } else { Stdio::null() })
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| match &plugin.install_hint {
+            Some(hint) => format!("{error}. {hint}"),
+            None => error.to_string(),
+        })?;
+    let output = child.wait_with_output().await.map_err(|error| error.to_string())?;
+    if !output.status.success() {
+        return Err(format!("it failed ({})", output.status));
+    }
+    // The parser's error is left out, since it may quote the token.
+    let printed = serde_yaml_ng::from_slice::<ExecCredential>(&output.stdout);
+    let printed = serde_json::from_slice(&output.stdout).or(printed);
+    printed.map(|printed| printed.status).map_err(|_| "it did not print an ExecCredential with a status".into())
+}

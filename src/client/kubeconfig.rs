@@ -1,0 +1,248 @@
+//! Finds and merges kubeconfigs by kubectl's rules, and picks the cluster and user of one context.
+
+pub mod file;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::pki_types::ServerName;
+
+use super::printable;
+use super::proxy::Proxy;
+use crate::tls::Roots;
+use file::{Cluster, Context, File, Named, User};
+
+/// Room for a thousand clusters with inline certificates.
+const MAX_FILE: usize = 16 << 20;
+
+/// Why a kubeconfig cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{}", printable(.0))]
+pub struct Error(pub(super) String);
+
+/// The flags that choose a cluster. They mean what they mean to kubectl.
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Cluster")]
+pub struct Choice {
+    /// The kubeconfig [default: the files in $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The context to use [default: the current one]
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace [default: the context's]
+    #[arg(long, short, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Use this address in place of the kubeconfig's
+    #[arg(long, value_name = "URL")]
+    pub server: Option<String>,
+    /// The name to ask for and to expect in the server's certificate [default: the server's host]
+    #[arg(long, value_name = "NAME")]
+    pub tls_server_name: Option<String>,
+}
+
+/// Where to connect, and as whom.
+pub struct Target {
+    pub context: String,
+    pub namespace: String,
+    pub server: Server,
+    pub tls_name: ServerName<'static>,
+    /// None with `insecure-skip-tls-verify`.
+    pub roots: Option<Arc<Roots>>,
+    /// The kubeconfig's CA bundle. Without one, `roots` are the system's.
+    pub authority: Option<Vec<u8>>,
+    pub proxy: Option<Proxy>,
+    pub(super) cluster: Cluster,
+    pub(super) user: User,
+}
+
+impl Target {
+    pub fn load(choice: &Choice) -> Result<Self, Error> {
+        Self::choose(&Merged::read(&paths(choice), choice.kubeconfig.is_some())?, choice)
+    }
+
+    fn choose(merged: &Merged, choice: &Choice) -> Result<Self, Error> {
+        let Some(name) = choice.context.as_ref().or(merged.current_context.as_ref()) else {
+            return Err(Error(format!(
+                "the kubeconfig has no current-context: pass --context; it has {}",
+                names(&merged.contexts)
+            )));
+        };
+        let context = find(&merged.contexts, "context", name)?;
+        let cluster = context.cluster.as_ref().ok_or_else(|| Error(format!("context {name:?} names no cluster")))?;
+        let mut cluster = find(&merged.clusters, "cluster", cluster)?;
+        let user = context.user.map(|user| find(&merged.users, "user", &user)).transpose()?.unwrap_or_default();
+        if choice.server.is_some() || choice.tls_server_name.is_some() {
+            cluster.tls_server_name = choice.tls_server_name.clone();
+        }
+        cluster.server = choice.server.clone().or(cluster.server);
+
+        let authority = inline_or_file(
+            "certificate-authority",
+            &cluster.certificate_authority_data,
+            &cluster.certificate_authority,
+        )?;
+        let url = cluster.server.as_ref().ok_or_else(|| Error(format!("the cluster of {name:?} has no server")))?;
+        let has_certificate = user.client_certificate.is_some() || user.client_certificate_data.is_some();
+        let server = Server::parse(url, authority.is_some() || has_certificate || cluster.insecure_skip_tls_verify)?;
+        let tls_name = cluster.tls_server_name.as_ref().unwrap_or(&server.host);
+        Ok(Self {
+            context: name.clone(),
+            namespace: choice.namespace.clone().or(context.namespace).unwrap_or_else(|| "default".into()),
+            tls_name: tls_name.clone().try_into().map_err(|_| Error(format!("{tls_name:?} is not a host name")))?,
+            roots: if server.tls { roots(&cluster, authority.as_deref())? } else { None },
+            proxy: Proxy::choose(cluster.proxy_url.as_deref(), &server, |name| std::env::var(name).ok())?,
+            server,
+            authority,
+            cluster,
+            user,
+        })
+    }
+
+    /// The user that requests ask to act as.
+    pub fn impersonated(&self) -> Option<&str> {
+        self.user.as_user.as_deref()
+    }
+}
+
+fn paths(choice: &Choice) -> Vec<PathBuf> {
+    match (&choice.kubeconfig, std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
+        (Some(path), _) => vec![path.clone()],
+        (None, Some(list)) => std::env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect(),
+        (None, None) => vec![std::env::home_dir().unwrap_or_default().join(".kube/config")],
+    }
+}
+
+fn roots(cluster: &Cluster, authority: Option<&[u8]>) -> Result<Option<Arc<Roots>>, Error> {
+    let roots = match (cluster.insecure_skip_tls_verify, authority) {
+        (true, None) => return Ok(None),
+        (true, Some(_)) => {
+            return Err(Error("the cluster has both a certificate-authority and insecure-skip-tls-verify".into()));
+        }
+        (false, Some(bundle)) => Roots::parse(bundle),
+        (false, None) => Ok(Roots::system()),
+    };
+    Ok(Some(Arc::new(roots.map_err(|error| Error(format!("certificate-authority: {error}")))?)))
+}
+
+#[derive(Default)]
+struct Merged {
+    current_context: Option<String>,
+    clusters: BTreeMap<String, Cluster>,
+    users: BTreeMap<String, User>,
+    contexts: BTreeMap<String, Context>,
+}
+
+impl Merged {
+    /// The first file that sets a name wins. A missing file is passed over, unless it is `required`.
+    fn read(paths: &[PathBuf], required: bool) -> Result<Self, Error> {
+        let mut merged = None::<Self>;
+        for path in paths {
+            let within = |problem: String| Error(format!("kubeconfig {}: {problem}", path.display()));
+            let bytes = match read_bounded(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && !required => continue,
+                result => result.map_err(|error| within(error.to_string()))?,
+            };
+            let absolute = std::path::absolute(path).map_err(|error| within(error.to_string()))?;
+            let file = File::parse(&bytes, absolute.parent().unwrap_or(&absolute)).map_err(within)?;
+            let merged = merged.get_or_insert_default();
+            merged.current_context = merged.current_context.take().or(file.current_context);
+            add(&mut merged.clusters, "clusters", file.clusters).map_err(within)?;
+            add(&mut merged.users, "users", file.users).map_err(within)?;
+            add(&mut merged.contexts, "contexts", file.contexts).map_err(within)?;
+        }
+        merged.ok_or_else(|| {
+            let tried: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+            Error(format!("no kubeconfig at {}: pass --kubeconfig, or set $KUBECONFIG", tried.join(" or ")))
+        })
+    }
+}
+
+fn add<T: Default>(to: &mut BTreeMap<String, T>, list: &str, entries: Option<Vec<Named<T>>>) -> Result<(), String> {
+    let mut own = BTreeMap::new();
+    for Named { name, entry } in entries.into_iter().flatten() {
+        if own.insert(name.clone(), entry.unwrap_or_default()).is_some() {
+            return Err(format!("two {list} are named {name:?}"));
+        }
+    }
+    own.append(to);
+    *to = own;
+    Ok(())
+}
+
+fn find<T: Clone>(entries: &BTreeMap<String, T>, kind: &str, name: &str) -> Result<T, Error> {
+    let missing = || Error(format!("the kubeconfig has no {kind} {name:?}; it has {}", names(entries)));
+    entries.get(name).cloned().ok_or_else(missing)
+}
+
+fn names<T>(entries: &BTreeMap<String, T>) -> String {
+    let names: Vec<_> = entries.keys().map(|name| format!("{name:?}")).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+/// The bytes of a setting that is given as `KEY-data`, in base64, or as `KEY`, a path.
+pub(super) fn inline_or_file(
+    key: &str,
+    data: &Option<String>,
+    path: &Option<PathBuf>,
+) -> Result<Option<Vec<u8>>, Error> {
+    match (data, path) {
+        (Some(_), Some(_)) => Err(format!("the kubeconfig has both {key} and {key}-data: keep one")),
+        (Some(data), None) => (BASE64_STANDARD.decode(data.split_whitespace().collect::<String>()).map(Some))
+            .map_err(|_| format!("{key}-data is not base64")),
+        (None, Some(path)) => {
+            read_bounded(path).map(Some).map_err(|error| format!("{key} {}: {error}", path.display()))
+        }
+        (None, None) => Ok(None),
+    }
+    .map_err(Error)
+}
+
+pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    crate::text::read_limited(path, MAX_FILE)
+}
+
+/// A cluster's URL.
+pub struct Server {
+    pub tls: bool,
+    /// An IPv6 address has no brackets here.
+    pub host: String,
+    pub port: u16,
+    /// Host and port as written.
+    pub authority: String,
+    /// What comes before `/api`, as with Rancher. It does not end in a slash.
+    pub prefix: String,
+}
+
+impl Server {
+    pub(super) fn parse(url: &str, tls_by_default: bool) -> Result<Self, Error> {
+        let (scheme, rest) = url.split_once("://").unwrap_or((if tls_by_default { "https" } else { "http" }, url));
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let authority = authority.rsplit('@').next().unwrap_or(authority);
+        let bad = || Error(format!("server \"{scheme}://{authority}{path}\" is not a URL like https://host:6443"));
+        let uri: http::Uri = format!("{scheme}://{authority}{path}").parse().map_err(|_| bad())?;
+        let (tls, host) = match (uri.scheme_str(), uri.host()) {
+            (Some(scheme @ ("https" | "http")), Some(host)) if !host.is_empty() => (scheme == "https", host),
+            _ => return Err(bad()),
+        };
+        let default_port = if tls { 443 } else { 80 };
+        Ok(Self {
+            tls,
+            port: if authority == host { default_port } else { uri.port_u16().ok_or_else(bad)? },
+            host: host.trim_matches(['[', ']']).into(),
+            authority: authority.into(),
+            prefix: uri.path().trim_end_matches('/').into(),
+        })
+    }
+}
+
+impl std::fmt::Display for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}://{}{}", if self.tls { "https" } else { "http" }, self.authority, self.prefix)
+    }
+}

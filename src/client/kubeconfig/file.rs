@@ -1,0 +1,187 @@
+//! A kubeconfig as written. Unknown keys are ignored, and null or empty means unset, as in kubectl.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Deserializer};
+use serde_yaml_ng::Value;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case", expecting = "a kubeconfig, with clusters, users and contexts")]
+pub struct File {
+    #[serde(deserialize_with = "text")]
+    pub current_context: Option<String>,
+    pub clusters: Option<Vec<Named<Cluster>>>,
+    pub users: Option<Vec<Named<User>>>,
+    pub contexts: Option<Vec<Named<Context>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an entry with a name")]
+pub struct Named<T> {
+    #[serde(default)]
+    pub name: String,
+    #[serde(alias = "cluster", alias = "user", alias = "context")]
+    pub entry: Option<T>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case", expecting = "a cluster, with a server")]
+pub struct Cluster {
+    #[serde(deserialize_with = "text")]
+    pub server: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub tls_server_name: Option<String>,
+    #[serde(deserialize_with = "boolean")]
+    pub insecure_skip_tls_verify: bool,
+    #[serde(deserialize_with = "text")]
+    pub certificate_authority: Option<PathBuf>,
+    #[serde(deserialize_with = "text")]
+    pub certificate_authority_data: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub proxy_url: Option<String>,
+    pub extensions: Option<Vec<Extension>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Extension {
+    pub name: String,
+    pub extension: serde_json::Value,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "kebab-case", expecting = "a user, with a certificate, a token or a plugin")]
+pub struct User {
+    #[serde(deserialize_with = "text")]
+    pub client_certificate: Option<PathBuf>,
+    #[serde(deserialize_with = "text")]
+    pub client_certificate_data: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub client_key: Option<PathBuf>,
+    #[serde(deserialize_with = "text")]
+    pub client_key_data: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub token: Option<String>,
+    #[serde(deserialize_with = "text", rename = "tokenFile")]
+    pub token_file: Option<PathBuf>,
+    #[serde(deserialize_with = "text")]
+    pub username: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub password: Option<String>,
+    #[serde(deserialize_with = "text", rename = "as")]
+    pub as_user: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub as_uid: Option<String>,
+    pub as_groups: Option<Vec<String>>,
+    pub as_user_extra: Option<BTreeMap<String, Vec<String>>>,
+    pub auth_provider: Option<AuthProvider>,
+    pub exec: Option<Plugin>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct AuthProvider {
+    pub name: String,
+    pub config: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Plugin {
+    pub api_version: String,
+    pub command: PathBuf,
+    pub args: Option<Vec<String>>,
+    pub env: Option<Vec<Variable>>,
+    #[serde(deserialize_with = "text")]
+    pub install_hint: Option<String>,
+    #[serde(deserialize_with = "boolean")]
+    pub provide_cluster_info: bool,
+    pub interactive_mode: Option<Interactive>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Variable {
+    pub name: String,
+    pub value: String,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+pub enum Interactive {
+    Never,
+    #[serde(alias = "")]
+    IfAvailable,
+    Always,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "a context, with a cluster and a user")]
+pub struct Context {
+    #[serde(deserialize_with = "text")]
+    pub cluster: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub user: Option<String>,
+    #[serde(deserialize_with = "text")]
+    pub namespace: Option<String>,
+}
+
+impl File {
+    /// Paths in the result no longer depend on `directory`, the file's own.
+    pub fn parse(bytes: &[u8], directory: &Path) -> Result<Self, String> {
+        let mut file = Self::deserialize_text(&crate::text::decode(bytes)).map_err(without_values)?;
+        let anchor = |path: &mut PathBuf| *path = directory.join(&path);
+        for cluster in file.clusters.iter_mut().flatten().filter_map(|named| named.entry.as_mut()) {
+            cluster.certificate_authority.iter_mut().for_each(anchor);
+        }
+        for user in file.users.iter_mut().flatten().filter_map(|named| named.entry.as_mut()) {
+            [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]
+                .into_iter()
+                .flatten()
+                .for_each(anchor);
+            // A bare command is looked up in $PATH.
+            let command = user.exec.as_mut().map(|plugin| &mut plugin.command);
+            command.into_iter().filter(|command| command.components().count() > 1).for_each(anchor);
+        }
+        Ok(file)
+    }
+
+    fn deserialize_text(text: &str) -> Result<Self, String> {
+        // JSON may hold tabs and escapes that YAML refuses.
+        if let Ok(file) = serde_json::from_str(text) {
+            return Ok(file);
+        }
+        let Some(document) = serde_yaml_ng::Deserializer::from_str(text).next() else { return Ok(Self::default()) };
+        // Merge keys need the tree, whose errors have no line numbers, so other files are read without it.
+        let file = if text.contains("<<:") {
+            Value::deserialize(document)
+                .and_then(|mut tree| tree.apply_merge().and_then(|()| Option::deserialize(tree)))
+        } else {
+            Option::deserialize(document)
+        };
+        file.map(Option::unwrap_or_default).map_err(|error| error.to_string())
+    }
+}
+
+/// The parser quotes a value that is in the wrong place, and that value may be a token or a key.
+fn without_values(error: String) -> String {
+    match (error.find("string \""), error.rfind('"')) {
+        (Some(start), Some(end)) => format!("{}text{}", &error[..start], &error[end + 1..]),
+        _ => error,
+    }
+}
+
+fn text<'de, D: Deserializer<'de>, T: From<String>>(input: D) -> Result<Option<T>, D::Error> {
+    Ok(Option::<String>::deserialize(input)?.filter(|text| !text.is_empty()).map(T::from))
+}
+
+/// kubectl reads YAML 1.1, which has more words for a boolean.
+fn boolean<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+    match Value::deserialize(input)? {
+        Value::Bool(value) => Ok(value),
+        Value::Null => Ok(false),
+        Value::String(word) if ["y", "yes", "on"].contains(&&*word.to_lowercase()) => Ok(true),
+        Value::String(word) if ["n", "no", "off"].contains(&&*word.to_lowercase()) => Ok(false),
+        _ => Err(serde::de::Error::custom("expected true or false, without quotes")),
+    }
+}
