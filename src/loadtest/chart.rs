@@ -1,0 +1,97 @@
+//! A line chart as inline SVG. The page's style sheet gives the colours.
+
+use maud::{Markup, html};
+
+const WIDTH: f64 = 860.0;
+const HEIGHT: f64 = 240.0;
+const LEFT: f64 = 56.0;
+const RIGHT: f64 = WIDTH - 28.0;
+const TOP: f64 = 10.0;
+const BOTTOM: f64 = HEIGHT - 26.0;
+/// With more points than this, a dot on each would hide the line.
+const MAX_DOTS: usize = 80;
+
+pub struct Series {
+    pub label: String,
+    /// CSS classes.
+    pub style: String,
+    pub points: Vec<(f64, f64)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Horizontal {
+    Seconds,
+    /// The nines of a percentile: 1 is 90%, 2 is 99%.
+    Nines,
+}
+
+pub fn chart(title: &str, horizontal: Horizontal, series: &[Series]) -> Markup {
+    let points = || series.iter().flat_map(|series| &series.points);
+    let (widest, highest) = points().fold((0.0, 0.0), |(right, top), (x, y)| (x.max(right), y.max(top)));
+    let across = match horizontal {
+        Horizontal::Seconds => ticks(widest, 10.0),
+        Horizontal::Nines => (0..=widest.ceil().clamp(1.0, 9.0) as u8).map(f64::from).collect(),
+    };
+    let up = ticks(highest, 5.0);
+    let x = |value: f64| format!("{:.1}", LEFT + (RIGHT - LEFT) * value / across[across.len() - 1]);
+    let y = |value: f64| format!("{:.1}", BOTTOM - (BOTTOM - TOP) * value / up[up.len() - 1]);
+    let name = |value: f64| match horizontal {
+        Horizontal::Seconds => format!("{} s", short(value)),
+        Horizontal::Nines => format!("{}%", short(100.0 - 100.0 / 10f64.powf(value))),
+    };
+    html! {
+        figure {
+            figcaption {
+                h2 { (title) }
+                @if series.len() > 1 {
+                    @for series in series { span class={ "key " (series.style) } { (series.label) } }
+                }
+            }
+            @if points().next().is_none() { p.quiet { "No samples." } } @else {
+                svg viewBox={ "0 0 " (WIDTH) " " (HEIGHT) } role="img" aria-label=(title) {
+                    @for &tick in &up {
+                        line x1=(LEFT) x2=(RIGHT) y1=(y(tick)) y2=(y(tick)) {}
+                        text x=(LEFT - 8.0) y=(y(tick)) dy="4" text-anchor="end" { (short(tick)) }
+                    }
+                    @for &tick in &across { text x=(x(tick)) y=(HEIGHT - 6.0) text-anchor="middle" { (name(tick)) } }
+                    @for series in series {
+                        g class=(series.style) {
+                            polyline points={ @for point in &series.points { (x(point.0)) "," (y(point.1)) " " } } {}
+                            @for point in series.points.iter().filter(|_| series.points.len() <= MAX_DOTS) {
+                                circle cx=(x(point.0)) cy=(y(point.1)) r="2.5" {
+                                    title { (series.label) " at " (name(point.0)) ": " (short(point.1)) }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Round numbers from 0 to at least `most`, in no more than `steps` steps.
+fn ticks(most: f64, steps: f64) -> Vec<f64> {
+    let most = if most > 0.0 { most.clamp(1e-3, 1e15) } else { steps };
+    let magnitude = 10f64.powf((most / steps).log10().floor());
+    let step = [1.0, 2.0, 5.0].map(|digit| digit * magnitude).into_iter().find(|step| step * steps >= most);
+    let step = step.unwrap_or(10.0 * magnitude);
+    (0..=(most / step).ceil() as u8).map(|index| f64::from(index) * step).collect()
+}
+
+fn short(value: f64) -> String {
+    ((value * 1e5).round() / 1e5).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn axes_end_on_a_round_number_past_the_data() {
+        assert_eq!(ticks(200.0, 4.0), [0.0, 50.0, 100.0, 150.0, 200.0]);
+        assert_eq!(ticks(201.0, 4.0), [0.0, 100.0, 200.0, 300.0]);
+        assert_eq!(ticks(0.0, 4.0), [0.0, 1.0, 2.0, 3.0, 4.0]);
+        assert!(ticks(f64::MAX, 4.0).len() <= 5);
+    }
+}

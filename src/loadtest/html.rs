@@ -1,0 +1,99 @@
+//! One run, or two side by side, as a page that needs no script and no other file.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::Report;
+use super::chart::{Horizontal, Series, chart};
+use super::report::{Point, Problem};
+use super::table::{caution, heading, remarks, rows, title};
+
+/// A report's name and colour on the page.
+struct Shown<'a> {
+    report: &'a Report,
+    name: &'static str,
+    colour: &'static str,
+}
+
+pub fn page(before: Option<&Report>, report: &Report) -> String {
+    let runs = match before {
+        Some(before) => {
+            vec![Shown { report: before, name: "before", colour: "b" }, Shown { report, name: "after", colour: "a" }]
+        }
+        None => vec![Shown { report, name: "", colour: "a" }],
+    };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { "apilb loadtest" }
+                style { (PreEscaped(include_str!("report.css"))) }
+            }
+            body {
+                h1 { "apilb loadtest" }
+                @for run in &runs { (verdict(run)) }
+                @if let Some(caution) = before.and_then(|before| caution(before, report)) { p.remark { (caution) } }
+                (figures(&runs))
+                (charts(&runs))
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn verdict(Shown { report, name, .. }: &Shown) -> Markup {
+    let fault = |heading: &str, Problem { message, fix, .. }: &Problem| {
+        html! { p.fault { strong { (heading) ": " } (message) br; strong { "fix: " } (fix) } }
+    };
+    html! {
+        p {
+            @if report.ok { b.passed { "passed" } } @else { b.failed { "failed" } }
+            @if !name.is_empty() { strong { (name) ": " } }
+            (title(report)) " "
+            time.quiet { (humantime::format_rfc3339_seconds(report.started)) }
+        }
+        @if let Some(error) = &report.error { (fault("error", error)) }
+        @for failure in &report.failures { (fault(&heading(failure), &failure.problem)) }
+        @for remark in remarks(report) { p.remark { (remark) } }
+    }
+}
+
+fn figures(runs: &[Shown]) -> Markup {
+    let rows = rows(&runs.iter().map(|run| run.report).collect::<Vec<_>>());
+    html! {
+        @if runs.len() == 1 {
+            dl { @for row in rows { div { dt { (row[0]) } dd { (row[1]) } } } }
+        } @else {
+            table {
+                tr { td {} @for run in runs { th scope="col" { (run.name) } } th scope="col" { "change" } }
+                @for row in rows { tr { th scope="row" { (row[0]) } @for cell in &row[1..] { td { (cell) } } } }
+            }
+        }
+    }
+}
+
+fn charts(runs: &[Shown]) -> Markup {
+    let series = |run: &Shown, label: &str, style: &str, points| Series {
+        label: format!("{} {label}", run.name).trim().into(),
+        style: format!("{} {style}", run.colour),
+        points,
+    };
+    let over_time = |run: &Shown, value: fn(&Point) -> Option<f64>| {
+        run.report.timeline.iter().filter_map(|point| Some((point.seconds, value(point)?))).collect()
+    };
+    let (mut latency, mut open, mut curve) = (Vec::new(), Vec::new(), Vec::new());
+    for run in runs {
+        latency.push(series(run, "p50", "", over_time(run, |point| point.p50_ms)));
+        latency.push(series(run, "p99", "dashed", over_time(run, |point| point.p99_ms)));
+        open.push(series(run, "open", "", over_time(run, |point| Some(point.open as f64))));
+        let nines = run.report.percentiles.iter().map(|(percent, ms)| ((100.0 / (100.0 - percent)).log10(), *ms));
+        curve.push(series(run, "round trip", "", nines.filter(|(nines, _)| nines.is_finite()).collect()));
+    }
+    html! {
+        (chart("Round trip over time, ms", Horizontal::Seconds, &latency))
+        (chart("Open streams over time", Horizontal::Seconds, &open))
+        (chart("Round trip by percentile, ms", Horizontal::Nines, &curve))
+    }
+}

@@ -1,0 +1,68 @@
+//! Notices when the load generator, and not the path, sets the numbers.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep};
+
+use super::recorder::Times;
+
+const TICK: Duration = Duration::from_millis(10);
+/// Lateness below this is the timer's own.
+const NOTICEABLE_MS: f64 = 5.0;
+const BUSY_SHARE: f64 = 0.8;
+
+pub struct Strain {
+    since: Instant,
+    lateness: Arc<Mutex<Times>>,
+}
+
+impl Strain {
+    /// Starts a task that waits for its turn as the streams do, and times that wait.
+    pub fn watch() -> Self {
+        let lateness = Arc::<Mutex<Times>>::default();
+        let recorded = Arc::downgrade(&lateness);
+        tokio::spawn(async move {
+            loop {
+                let due = Instant::now() + TICK;
+                sleep(TICK).await;
+                let Some(times) = recorded.upgrade() else { return };
+                times.lock().unwrap_or_else(PoisonError::into_inner).add(due.elapsed());
+            }
+        });
+        Self { since: Instant::now(), lateness }
+    }
+
+    pub fn warning(&self, round_trip_p99: Option<f64>) -> Option<String> {
+        let metrics = Handle::current().metrics();
+        let busy: Duration = (0..metrics.num_workers()).map(|worker| metrics.worker_total_busy_duration(worker)).sum();
+        let share = busy.div_duration_f64(self.since.elapsed()) / metrics.num_workers() as f64;
+        let late = self.lateness.lock().unwrap_or_else(PoisonError::into_inner).percentile(99.0)?;
+        judge(share, late, round_trip_p99?)
+    }
+}
+
+fn judge(busy_share: f64, late_ms: f64, round_trip_ms: f64) -> Option<String> {
+    let sign = if busy_share > BUSY_SHARE {
+        format!("it was busy {:.0}% of the time", busy_share * 100.0)
+    } else if late_ms > NOTICEABLE_MS && late_ms > round_trip_ms / 2.0 {
+        format!("its own tasks ran {late_ms:.1} ms late (p99)")
+    } else {
+        return None;
+    };
+    Some(format!("the load generator may be the bottleneck: {sign}; give it more CPU, or lower the load"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_strain_that_could_explain_the_numbers_is_reported() {
+        assert_eq!(judge(0.1, 1.5, 0.4), None);
+        assert_eq!(judge(0.1, 8.0, 300.0), None);
+        assert!(judge(0.1, 8.0, 10.0).unwrap().contains("8.0 ms late"));
+        assert!(judge(0.95, 1.0, 300.0).unwrap().contains("busy 95%"));
+    }
+}
