@@ -117,7 +117,8 @@ class Rolling(Drill):
         cls.lease_name = unique("controller-manager")
         manager = Process(
             "controller-manager", "kube-controller-manager", f"--kubeconfig={kubeconfig(cls.proxy.address, 'admin')}",
-            "--secure-port=0", "--controllers=node-lifecycle-controller", f"--leader-elect-resource-name={cls.lease_name}",
+            "--secure-port=0", "--controllers=node-lifecycle-controller",
+            f"--leader-elect-resource-name={cls.lease_name}",
         )  # fmt: skip
         cls.manager = cls.enterClassContext(manager)
         cls.manager.expect("successfully acquired lease")

@@ -83,7 +83,9 @@ class Requests(Journeys):
             self.assertTrue(logs.running())
 
     def test_service_proxy_url(self):
-        self.assertEqual(self.kubectl("get", "--raw", "/api/v1/namespaces/default/services/http:web:http/proxy/"), "hello")
+        self.assertEqual(
+            self.kubectl("get", "--raw", "/api/v1/namespaces/default/services/http:web:http/proxy/"), "hello"
+        )
 
     def test_large_write(self):
         name, text = unique("large"), BLOB[:450_000].hex()

@@ -37,7 +37,9 @@ class ConnectionHeader(unittest.TestCase):
         plain = socket.create_connection((host, int(port)), PATIENCE)
         tls = self.enterContext(tls_context("alice").wrap_socket(plain, server_hostname=host))
         method, *headers = protocol
-        tls.sendall("\r\n".join([f"{method} {EXEC} HTTP/1.1", f"Host: {address}", *connection, *headers, "\r\n"]).encode())
+        tls.sendall(
+            "\r\n".join([f"{method} {EXEC} HTTP/1.1", f"Host: {address}", *connection, *headers, "\r\n"]).encode()
+        )
         stream = self.enterContext(tls.makefile("rb"))
         return int(stream.readline().split()[1]), http.client.parse_headers(stream), stream
 
@@ -50,7 +52,9 @@ class ConnectionHeader(unittest.TestCase):
         for connection in SPELLINGS:
             with self.subTest(connection):
                 status, headers, _ = self.upgrade(cluster().proxies[Mode.TERMINATE].address, SPDY, connection)
-                self.assertEqual((status, headers.get_all("Connection"), headers["Upgrade"]), (101, ["Upgrade"], "SPDY/3.1"))
+                self.assertEqual(
+                    (status, headers.get_all("Connection"), headers["Upgrade"]), (101, ["Upgrade"], "SPDY/3.1")
+                )
 
     def test_websocket_runs_the_command(self):
         for connection in SPELLINGS:

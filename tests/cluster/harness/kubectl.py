@@ -2,6 +2,7 @@
 
 import enum
 import subprocess
+from pathlib import Path
 from typing import IO
 
 from .pki import kubeconfig
@@ -16,10 +17,10 @@ class Flavor(enum.Enum):
 
 
 class Kubectl:
-    """`user` is "token" or the name of a certificate."""
+    """`server` is an address or a kubeconfig. With an address, `user` is "token" or the name of a certificate."""
 
-    def __init__(self, address: str, user: str = "alice", flavor: Flavor = Flavor.WEBSOCKET) -> None:
-        self.kubeconfig = kubeconfig(address, user)
+    def __init__(self, server: str | Path, user: str = "alice", flavor: Flavor = Flavor.WEBSOCKET) -> None:
+        self.kubeconfig = server if isinstance(server, Path) else kubeconfig(server, user)
         program = TOOLS / ("old" if flavor is Flavor.OLD else "k8s") / "bin/kubectl"
         self.command = (program, f"--kubeconfig={self.kubeconfig}", f"--cache-dir={WORK}/kubectl-cache")
         websockets = str(flavor is Flavor.WEBSOCKET).lower()

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Self, TypeVar
 
 APILB = Path(os.environ["APILB"])
 TOOLS = Path(os.environ["APILB_TOOLS"])
@@ -56,7 +56,7 @@ class Process:
                 bufsize=0,
             )
 
-    def __enter__(self) -> "Process":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

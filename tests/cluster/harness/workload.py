@@ -226,4 +226,6 @@ def _define_custom_resources() -> None:
             "metadata": {"name": f"{resource.plural}.{GROUP}"},
             "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
         }
-        cluster().apiservers[0].api().json("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+        cluster().apiservers[0].api().json(
+            "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition
+        )
