@@ -1,0 +1,96 @@
+"""The cost workloads: the load balancer's own CPU time for a unit of work, or its memory for an open stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from .proxies import Proxy
+from .rig import LARGE, LARGE_MIB, SMALL, Backend, Rig, Server, print_head, print_row, rounded
+
+
+def request(rig: Rig, proxy: Server) -> float:
+    return requests_cpu(rig, proxy, SMALL, 60_000 // rig.shrink, "--clients=32", "--max-concurrent-streams=4")
+
+
+def large_list(rig: Rig, proxy: Server) -> float:
+    return requests_cpu(rig, proxy, LARGE, 400 // rig.shrink, "--clients=4") / LARGE_MIB
+
+
+def requests_cpu(rig: Rig, proxy: Server, path: str, count: int, *options: str) -> float:
+    rig.h2load(proxy, path, count // 10, *options)  # Opens the connections to the backend.
+    before = proxy.cpu_us()
+    rig.h2load(proxy, path, count, *options)
+    return (proxy.cpu_us() - before) / count
+
+
+def handshake(rig: Rig, proxy: Server) -> float:
+    count, before = 600 // rig.shrink, proxy.cpu_us()
+    rig.h2load(proxy, SMALL, count, f"--clients={count}", "--rate=2", "--rate-period=10ms")
+    return (proxy.cpu_us() - before) / count
+
+
+def watch_event(rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, "watch", 1000 // rig.shrink, 3 / rig.shrink)
+
+
+def echo(rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, "echo", 50, 2 / rig.shrink)
+
+
+def bulk(rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, "bulk", 1 / rig.shrink) / 1000
+
+
+def streams_cpu(rig: Rig, proxy: Server, client: str, *numbers: float) -> float:
+    with rig.streams(proxy, client, *numbers) as work:
+        before = proxy.cpu_us()
+        units = work()
+        return (proxy.cpu_us() - before) / units
+
+
+def memory(client: str, count: int, rig: Rig, proxy: Server) -> float:
+    count, before = count // rig.shrink, proxy.memory_kib()
+    with rig.streams(proxy, client, count, 2 / rig.shrink) as work:
+        work()
+        return (proxy.memory_kib() - before) / count
+
+
+@dataclass(frozen=True)
+class Workload:
+    unit: str
+    backend: Backend
+    measure: Callable[[Rig, Server], float]
+    terminates: bool = True
+
+    def trial(self, rig: Rig, proxy: Proxy) -> list[float]:
+        with rig.backend(self.backend) as backend, rig.proxy(proxy, backend) as running:
+            return [self.measure(rig, running)]
+
+
+WORKLOADS = {
+    "request": Workload("CPU µs a 2 KiB GET", Backend.FILES, request),
+    "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list),
+    "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake),
+    "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, watch_event),
+    "watch-memory": Workload("KiB an open watch", Backend.STREAMS, partial(memory, "watch", 2000)),
+    "exec-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo),
+    "exec-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk),
+    "exec-memory": Workload("KiB an idle exec", Backend.STREAMS, partial(memory, "hold", 1500)),
+    "tcp-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo, terminates=False),
+    "tcp-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, terminates=False),
+    "tcp-memory": Workload("KiB an idle connection", Backend.STREAMS, partial(memory, "hold", 1500), terminates=False),
+}
+
+
+def report(rig: Rig, names: list[str]) -> None:
+    columns = [proxy.name for proxy in rig.terminating]
+    print_head("Workload", "Unit", *columns, "apilb ÷ cheapest peer")
+    for name in names:
+        workload = WORKLOADS[name]
+        among = rig.terminating if workload.terminates else rig.passthrough
+        medians = dict(zip((proxy.name for proxy in among), rig.medians(name, among, partial(workload.trial, rig))))
+        shown = {proxy: rounded(figures[0]) if figures else "failed" for proxy, figures in medians.items()}
+        ours, peers = medians.pop("apilb", None), list(medians.values())
+        # Without every peer's figure, the cheapest is not known.
+        ratio = f"{ours[0] / min(peers)[0]:.2f}" if ours and peers and all(peers) and min(peers)[0] > 0 else ""
+        print_row(name, workload.unit, *(shown.get(column, "") for column in columns), ratio)

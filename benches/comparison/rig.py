@@ -1,0 +1,224 @@
+"""The test bench: certificates, a backend, a load balancer before it, clients, and the gauges."""
+
+import contextlib
+import enum
+import math
+import os
+import re
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import proxies
+from .proxies import Command, Proxy, Setup
+from .tools import Programs
+
+SMALL, LARGE = "/api/v1/namespaces/default/configmaps/small", "/api/v1/pods"
+LARGE_MIB = 4
+STREAMS_JS = Path(__file__).with_name("streams.js")
+# Seconds before any client gives up.
+PATIENCE = 300
+
+
+class Unfinished(Exception):
+    """The work was not done, so there is no figure."""
+
+
+class Backend(enum.Enum):
+    # nginx, with a 2 KiB answer and a 4 MiB one.
+    FILES = enum.auto()
+    # streams.js, with watches and echoing tunnels.
+    STREAMS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Server:
+    """A running backend or load balancer. Its gauges count its children too."""
+
+    pid: int
+    port: int
+
+    def cpu_us(self) -> float:
+        threads = (stat for process in self._family() for stat in process.glob("task/*/schedstat"))
+        return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e3
+
+    def memory_kib(self) -> float:
+        statuses = "".join((process / "status").read_text() for process in self._family())
+        return sum(map(int, re.findall(r"RssAnon:\s+(\d+)", statuses)))
+
+    def _family(self) -> list[Path]:
+        family = []
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):  # Other processes come and go.
+                if str(self.pid) in (stat.parent.name, stat.read_text().rpartition(")")[2].split()[1]):
+                    family.append(stat.parent)
+        return family
+
+
+class Rig:
+    def __init__(self, folder: Path, programs: Programs, chosen: list[Proxy], rounds: int, shrink: int) -> None:
+        self.folder, self.programs, self.rounds, self.shrink = folder, programs, rounds, shrink
+        self.terminating = [proxy for proxy in chosen if proxy.terminates]
+        self.passthrough = [proxy for proxy in chosen if not proxy.terminates]
+        self.failures = 0
+        self.cpus = sorted(os.sched_getaffinity(0))
+        # HAProxy does not start if it could run out of descriptors, its pipes for splicing included.
+        self.most_connections = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 500) * 2 // 5
+        self._log = folder / "servers.log"
+        self._make_files()
+
+    def medians(
+        self, what: str, among: Sequence[Proxy], trial: Callable[[Proxy], Sequence[float]]
+    ) -> list[list[float]]:
+        """For each proxy, the median of each of the trial's figures; none if a trial failed.
+
+        Proxies take turns within a round, so that a drift in the machine's speed falls on all alike.
+        """
+        results: list[list[Sequence[float]]] = [[] for _ in among]
+        for number in range(1, self.rounds + 1):
+            for proxy, result in zip(among, results):
+                print(f"{what}: {proxy.name}, round {number}", file=sys.stderr)
+                self._log.write_text("")
+                try:
+                    result.append(trial(proxy))
+                except (Unfinished, subprocess.TimeoutExpired) as error:
+                    print(
+                        f"error: {proxy.name} did not finish: {error}\n{self._log.read_text()[-1000:]}", file=sys.stderr
+                    )
+                    self.failures += 1
+                    result.append(())
+        return [[statistics.median(figures) for figures in zip(*result)] for result in results]
+
+    @contextlib.contextmanager
+    def backend(self, kind: Backend, event_seconds: float = 0.2) -> Iterator[Server]:
+        setup = Setup(self.programs, self.folder, free_port(), backend=0, workers=1, connections=4000)
+        command: Command = ["node", STREAMS_JS, self.folder, str(setup.port), "serve", str(event_seconds)]
+        if kind is Backend.FILES:
+            server = f"""
+  default_type application/json;
+  server {{
+    {proxies.nginx_listen(setup)}
+    http2_max_concurrent_streams 100;
+    location = {LARGE} {{ alias {self.folder}/large; }}
+    location / {{ add_header Audit-Id $request_id; return 200 "{"x" * 2048}"; }}
+  }}"""
+            command = proxies.nginx(setup, "files", proxies.nginx_http_block(setup, server), "master_process off;")
+        with self._serving(command, self.cpus[:-1], setup.port) as running:
+            yield running
+
+    @contextlib.contextmanager
+    def proxy(
+        self, proxy: Proxy, backend: Server, workers: int = 1, pinned: bool = True, connections: int = 7000
+    ) -> Iterator[Server]:
+        connections = min(connections, self.most_connections)
+        setup = Setup(self.programs, self.folder, free_port(), backend.port, workers, connections)
+        with self._serving(proxy.command(setup), self.cpus[-1:] if pinned else self.cpus, setup.port) as running:
+            time.sleep(0.5)  # Its first health check.
+            yield running
+
+    def h2load_command(self, server: Server, path: str, *options: str) -> Command:
+        url = f"https://127.0.0.1:{server.port}{path}"
+        return pin(self.cpus[:-1], ["h2load", *options, "--header=authorization: Bearer bench", url])
+
+    def h2load(self, server: Server, path: str, count: int, *options: str) -> None:
+        command = self.h2load_command(server, path, f"--requests={count}", *options)
+        report = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        if f"status codes: {count} 2xx" not in report.stdout or f" {count} succeeded" not in report.stdout:
+            raise Unfinished(
+                " ".join(re.findall(r"^(?:requests|status codes):.*", report.stdout, re.M)) + report.stderr
+            )
+
+    @contextlib.contextmanager
+    def streams(self, server: Server, client: str, *numbers: float) -> Iterator[Callable[[], float]]:
+        """Runs a client of streams.js until its streams are open, and holds them for the `with`.
+
+        Yields a function that has the client do its work, and returns how many units that was.
+        """
+        command: Command = ["node", STREAMS_JS, self.folder, str(server.port), client, *map(str, numbers)]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(pin(self.cpus[:-1], command), stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+
+            def answer() -> float:
+                assert process.stdout and process.stderr
+                if not (line := process.stdout.readline()):
+                    raise Unfinished(process.stderr.read()[-1000:])
+                return float(line)
+
+            def work() -> float:
+                with contextlib.suppress(BrokenPipeError):
+                    assert process.stdin
+                    os.write(process.stdin.fileno(), b"\n")
+                return answer()
+
+            try:
+                answer()
+                yield work
+            finally:
+                process.kill()
+
+    @contextlib.contextmanager
+    def _serving(self, command: Command, cpus: list[int], port: int) -> Iterator[Server]:
+        with self._log.open("a") as log:
+            process = subprocess.Popen(pin(cpus, command), stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + 30
+            while not listens(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise Unfinished(f"{command[0]} did not start")
+                time.sleep(0.05)
+            yield Server(process.pid, port)
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
+            process.kill()
+            process.wait()
+
+    def _make_files(self) -> None:
+        """Keys are RSA 2048, as kubeadm's are."""
+        leaf = ("-addext", "basicConstraints=CA:FALSE", "-CA", "ca.crt", "-CAkey", "ca.key", "-addext")
+        for name, options in {
+            "ca": (),
+            "server": (*leaf, "subjectAltName=DNS:kubernetes,DNS:localhost,IP:127.0.0.1"),
+            "front-proxy": (*leaf, "extendedKeyUsage=clientAuth"),
+        }.items():
+            request = f"req -x509 -newkey rsa:2048 -nodes -days 90 -subj /CN={name} -keyout {name}.key -out {name}.crt"
+            subprocess.run(["openssl", *request.split(), *options], cwd=self.folder, capture_output=True, check=True)
+        both = "".join((self.folder / name).read_text() for name in ("server.crt", "server.key"))
+        (self.folder / "server.pem").write_text(both)
+        (self.folder / "large").write_text("x" * (LARGE_MIB << 20))
+
+
+def pin(cpus: list[int], command: Command) -> Command:
+    return ["taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def print_head(*columns: str) -> None:
+    print()
+    print_row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def rounded(figure: float) -> str:
+    """Three digits are more than the rounds agree on."""
+    return f"{figure:,.{max(0, 2 - math.floor(math.log10(max(abs(figure), 1))))}f}"

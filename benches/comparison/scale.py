@@ -1,0 +1,132 @@
+"""The scale measurements: added latency, a second worker, ten times the streams, and memory after a burst."""
+
+import contextlib
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from .proxies import Proxy
+from .rig import LARGE, PATIENCE, SMALL, Backend, Rig, Server, Unfinished, print_head, print_row, rounded
+
+CLIENTS, RATE_EACH = 10, 100
+FEW, MANY = 1000, 10_000
+BURST = 5000
+
+
+def latency(rig: Rig) -> None:
+    """Each trial takes the same percentiles straight from the backend, and subtracts them."""
+
+    def trial(beside_bulk: bool, proxy: Proxy) -> list[float]:
+        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend) as running:
+            direct, proxied = (percentiles(rig, server, beside_bulk) for server in (backend, running))
+        return [*direct, *(through - without for through, without in zip(proxied, direct))]
+
+    columns = ("Direct p50, µs", "Direct p99, µs", "Added p50, µs", "Added p99, µs")
+    print_head(f"{CLIENTS * RATE_EACH:,} GETs of 2 KiB a second", "Through", *columns)
+    for label, beside_bulk in (("alone", False), ("beside a bulk transfer", True)):
+        rows(rig, label, rig.terminating, partial(trial, beside_bulk))
+
+
+def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, float]:
+    log, count = rig.folder / "latency.log", 6 * CLIENTS * RATE_EACH // rig.shrink
+    log.write_text("")
+    # Clients start a millisecond apart, and each may have many requests open: a slow answer delays no later request.
+    pace = (
+        f"--clients={CLIENTS}",
+        "--rate=1",
+        "--rate-period=1ms",
+        f"--rps={RATE_EACH}",
+        "--max-concurrent-streams=100",
+    )
+    with bulk_transfer(rig, server) if beside_bulk else contextlib.nullcontext():
+        rig.h2load(server, SMALL, count, *pace, f"--log-file={log}")
+    requests = sorted(tuple(map(int, line.split())) for line in log.read_text().splitlines())
+    # The first sixth waits for handshakes.
+    cuts = statistics.quantiles((micros for _, _, micros in requests[count // 6 :]), n=100)
+    return cuts[49], cuts[98]
+
+
+@contextlib.contextmanager
+def bulk_transfer(rig: Rig, server: Server) -> Iterator[None]:
+    """One more client fetches 4 MiB lists as fast as it can."""
+    with subprocess.Popen(
+        rig.h2load_command(server, LARGE, f"--duration={PATIENCE}"), stdout=subprocess.DEVNULL
+    ) as bulk:
+        try:
+            yield
+            if bulk.poll() is not None:
+                raise Unfinished("the bulk transfer ended early")
+        finally:
+            bulk.kill()
+
+
+def workers(rig: Rig) -> None:
+    """The load balancer may use any core here. With fewer than four, it competes with the clients and the backend."""
+
+    def trial(count: int, proxy: Proxy) -> list[float]:
+        requests, options = 100_000 // rig.shrink, ("--clients=32", "--max-concurrent-streams=4")
+        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend, count, pinned=False) as running:
+            rig.h2load(running, SMALL, requests // 10, *options)
+            before, began = running.cpu_us(), time.monotonic()
+            rig.h2load(running, SMALL, requests, *options)
+            return [requests / (time.monotonic() - began), (running.cpu_us() - before) / requests]
+
+    print_head("Workers", "Through", "GETs a second", "CPU µs a GET")
+    for count in (1, 2):
+        rows(rig, str(count), rig.terminating, partial(trial, count))
+
+
+def streams(rig: Rig) -> None:
+    """Every figure is for one stream, so it should not rise with their number."""
+
+    def trial(client: str, count: int, proxy: Proxy) -> list[float]:
+        with rig.backend(Backend.STREAMS, event_seconds=1) as backend:
+            with rig.proxy(proxy, backend, connections=MANY + 2000) as running:
+                memory, before = running.memory_kib(), running.cpu_us()
+                with rig.streams(running, client, count, 3) as work:
+                    opened = running.cpu_us()
+                    events = work()
+                    per_event = [(running.cpu_us() - opened) / events] if client == "watch" else []
+                    return [(running.memory_kib() - memory) / count, (opened - before) / count, *per_event]
+
+    # An exec takes two descriptors, so a low `ulimit -Hn` allows fewer of them. The table says how many there were.
+    execs = min(MANY, rig.most_connections // 1000 * 1000)
+    for client, kind, many, more in (
+        ("watch", "Watches", MANY, ["CPU µs an event"]),
+        ("hold", "Idle execs", execs, []),
+    ):
+        print_head(kind, "Through", "KiB each", "CPU µs to open each", *more)
+        for count in (FEW // rig.shrink, many // rig.shrink):
+            rows(rig, f"{count:,}", rig.terminating, partial(trial, client, count))
+
+
+def burst(rig: Rig) -> None:
+    """Memory that the allocator keeps is not lost if the next burst uses it again, so there are two."""
+    count, rest = BURST // rig.shrink, 15 / rig.shrink
+
+    def trial(proxy: Proxy) -> list[float]:
+        with (
+            rig.backend(Backend.STREAMS, event_seconds=1) as backend,
+            rig.proxy(proxy, backend, connections=MANY) as running,
+        ):
+            kib = [running.memory_kib()]
+            for _ in range(2):
+                with rig.streams(running, "watch", count, 0), rig.streams(running, "hold", count, 0):
+                    kib.append(running.memory_kib())
+                time.sleep(rest)
+                kib.append(running.memory_kib())
+        return [each / 1024 for each in kib]
+
+    later = f"{rest:g} s after"
+    print_head("Memory, MiB", "Through", "Idle", "First burst", later, "Second burst", later)
+    rows(rig, f"{count:,} watches and {count:,} execs", rig.terminating, trial)
+
+
+def rows(rig: Rig, label: str, among: Sequence[Proxy], trial: Callable[[Proxy], Sequence[float]]) -> None:
+    for proxy, figures in zip(among, rig.medians(label, among, trial)):
+        print_row(label, proxy.name, *(map(rounded, figures) if figures else ["failed"]))
+
+
+MEASUREMENTS = {"latency": latency, "workers": workers, "streams": streams, "burst": burst}
