@@ -94,6 +94,9 @@ impl Plan {
     /// Adds a listener, or its addresses to one that differs in nothing else.
     pub fn add_listener(&mut self, mut listener: Listener, at: &Directive, notes: &mut Notes) {
         listener.drop_needless_routes();
+        if let [(_, names)] = &mut listener.certificates[..] {
+            names.clear();
+        }
         if listener.routes.iter().any(|(name, _)| name.starts_with("*.")) {
             notes.add(Kind::Changed, at, "in apilb a `*.` name stands for one label, as it does in a certificate");
         }

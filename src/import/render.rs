@@ -181,7 +181,7 @@ fn listener(out: &mut Toml, name: &str, listener: &Listener, plan: &Plan) {
     for (files, names) in &listener.certificates {
         out.table(format!("[[listeners.{name}.certificates]]"));
         key_fields(files).into_iter().for_each(|(key, value)| out.key(key, value));
-        if listener.certificates.len() > 1 && !names.is_empty() {
+        if !names.is_empty() {
             out.key("names", strings(names));
         }
     }

@@ -55,7 +55,8 @@ pub fn add(scope: &Scope, to: &Destination, cx: &mut Context) -> Result<Result<u
             pool.keep_affinity(directive, cx.notes);
         }
     }
-    let unnamed = if pool.kind == PoolKind::Apiserver { "api".to_owned() } else { format!("tcp-{}", to.front.port) };
+    let port = pool.backends[0].address.port;
+    let unnamed = if pool.kind == PoolKind::Apiserver { "api".to_owned() } else { format!("tcp-{port}") };
     Ok(Ok(cx.plan.add_pool(upstream.map_or(&unnamed, |_| to.target), pool)))
 }
 

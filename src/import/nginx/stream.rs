@@ -36,6 +36,7 @@ pub fn job(scope: &Scope, front: Front, cx: &mut Context) -> Result<Job, Error> 
 
 fn mapped(scope: &Scope, map: &Directive, front: Front, cx: &mut Context) -> Result<Job, Error> {
     let wildcards = map.take().named("hostnames").next().is_some();
+    let sees_names = front.tls || scope.is_on("ssl_preread");
     let (mut default, mut nameless) = (None, None);
     let mut routes = Vec::new();
     for entry in map.children() {
@@ -45,6 +46,10 @@ fn mapped(scope: &Scope, map: &Directive, front: Front, cx: &mut Context) -> Res
         }
         let names = match key {
             "default" | "" => Some(Vec::new()),
+            _ if !sees_names => {
+                cx.notes.add(Kind::LeftOut, entry, "without `ssl_preread on`, this never matched");
+                continue;
+            }
             _ if key.starts_with(['*', '.']) && !wildcards => {
                 cx.notes.add(Kind::LeftOut, entry, "without `hostnames` in the map, this never matched");
                 continue;
