@@ -5,6 +5,7 @@ mod demo;
 mod doctor;
 mod import;
 mod loadtest;
+mod manual;
 mod status;
 
 use std::process::ExitCode;
@@ -33,6 +34,10 @@ enum Command {
     Doctor(doctor::Args),
     /// Load-test exec streams, through any load balancer
     Loadtest(loadtest::Args),
+    /// Print the completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Print the manual page, as roff
+    Man,
 }
 
 /// Runs the command that the process's arguments name.
@@ -44,6 +49,8 @@ pub fn main() -> ExitCode {
         Command::Import(args) => import::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Loadtest(args) => loadtest::run(args),
+        Command::Completions(args) => manual::completions(args),
+        Command::Man => manual::man(),
     };
     ExitCode::from(exit as u8)
 }
