@@ -15,6 +15,7 @@ pub mod exec;
 pub mod mock_api;
 pub mod pki;
 pub mod proxy;
+pub mod raw;
 pub mod rig;
 pub mod store;
 pub mod tls;
@@ -26,6 +27,7 @@ pub use client::*;
 pub use mock_api::*;
 pub use pki::*;
 pub use proxy::*;
+pub use raw::*;
 pub use rig::*;
 pub use store::*;
 pub use wire::*;
@@ -67,4 +69,24 @@ pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
+}
+
+/// Says, past the harness's capture, that the running test cannot be done on this machine.
+pub fn skip(why: &str) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or("a test"));
+}
+
+/// Whether this user may make a namespace of this kind, such as `--net`.
+pub fn can_unshare(kind: &str) -> bool {
+    let attempt = std::process::Command::new("unshare").args(["--map-root-user", kind, "true"]).output();
+    attempt.is_ok_and(|output| output.status.success())
+}
+
+/// Raises this process's limit on open files as far as it may, and returns it.
+pub fn allow_many_descriptors() -> u64 {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

@@ -2,7 +2,7 @@
 //!
 //! Each runs on a thread of its own, so that it can be killed or frozen as a process can.
 
-use super::{Behaviour, Held, Http, Peer, Seen, Store, Wire, mock_api, soon, tls};
+use super::{Behaviour, Held, Http, Peer, Seen, Store, Wire, h2_frame, mock_api, soon, tls};
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use socket2::{Domain, Socket, Type};
@@ -33,6 +33,7 @@ pub struct Desk {
 
 impl Cluster {
     pub fn new(size: usize) -> Cluster {
+        super::allow_many_descriptors();
         let ((held_sender, held), (raw_sender, raw)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let desk = Desk { held: held_sender, raw: raw_sender };
         let mut cluster =
@@ -356,18 +357,19 @@ async fn serve(tcp: TcpStream, mock: Arc<Mock>, mut closed: watch::Receiver<bool
 async fn go_away_at_first_stream(mut wire: Wire, mock: &Mock) {
     const HEADERS: u8 = 1;
     const SETTINGS: u8 = 4;
-    wire.send([0, 0, 0, SETTINGS, 0, 0, 0, 0, 0]).await;
+    const PING: u8 = 6;
+    const GOAWAY: u8 = 7;
+    wire.send(h2_frame(SETTINGS, 0, 0, &[])).await;
     wire.exactly(24).await;
     loop {
-        let head = wire.exactly(9).await;
-        wire.exactly(u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize).await;
-        match (head[3], head[4]) {
-            (SETTINGS, 0) => wire.send([0, 0, 0, SETTINGS, 1, 0, 0, 0, 0]).await,
-            (HEADERS, _) => break,
+        match wire.h2_frame().await {
+            (SETTINGS, 0, _) => wire.send(h2_frame(SETTINGS, 1, 0, &[])).await,
+            (PING, 0, payload) => wire.send(h2_frame(PING, 1, 0, &payload)).await,
+            (HEADERS, ..) => break,
             _ => {}
         }
     }
     mock.behaviour.lock().unwrap().goaway_before_first_stream = false;
-    wire.send([0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]).await;
+    wire.send(h2_frame(GOAWAY, 0, 0, &[0; 8])).await;
     wire.rest().await;
 }

@@ -55,6 +55,11 @@ impl Dial {
         Dial { config: tls::client(self.cert.as_ref(), &[version]), versions: vec![version], ..self }
     }
 
+    pub fn configure(mut self, change: impl FnOnce(&mut ClientConfig)) -> Dial {
+        change(&mut self.config);
+        self
+    }
+
     /// Sent with each request that has no `Authorization`. The mocks take `token-NAME` for the user NAME.
     pub fn token(self, token: &str) -> Dial {
         Dial { token: Some(token.into()), ..self }

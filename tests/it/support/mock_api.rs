@@ -331,12 +331,19 @@ fn authenticate(behaviour: &Behaviour, certificate: Option<&CertificateDer>, hea
             return user;
         }
     }
-    match values(headers, "authorization").first().and_then(|value| value.strip_prefix("Bearer ")) {
+    match values(headers, "authorization").first().and_then(|value| bearer_token(value)) {
         Some(token) if behaviour.revoked_tokens.iter().any(|revoked| revoked == token) => None,
         Some(token) => Some(user_info(token.strip_prefix("token-")?, None, Vec::new(), BTreeMap::new())),
         None if certificate.is_some() => None,
         None => Some(json!({"username": "system:anonymous", "groups": ["system:unauthenticated"]})),
     }
+}
+
+/// The second word, if the first is `Bearer`. The apiserver takes anything else for no credential.
+fn bearer_token(authorization: &str) -> Option<&str> {
+    let mut words = authorization.trim().split(' ');
+    words.next().filter(|scheme| scheme.eq_ignore_ascii_case("bearer"))?;
+    words.next().filter(|token| !token.is_empty())
 }
 
 fn certificate_user(certificate: &X509Certificate, der: &[u8]) -> Option<Value> {

@@ -204,6 +204,13 @@ impl Proxy {
         line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
     }
 
+    /// The time that its threads have run for.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let times = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+        times.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+    }
+
     fn bound(&self, is_it: impl Fn(&Value) -> bool) -> SocketAddr {
         let record = self.records(&["listening"]).into_iter().rfind(is_it).expect("no such socket in the log");
         record["address"].as_str().unwrap().parse().unwrap()

@@ -1,6 +1,9 @@
 //! The usual scene: the proxy, with one pool and one listener both named `api`, before mock apiservers.
 
-use super::{Behaviour, Client, Cluster, Files, Outcome, Proxy, Readyz};
+use super::{
+    Behaviour, Call, Client, Cluster, Feed, Files, Outcome, Proxy, Reader, Readyz, Reply, binary, eventually,
+    version_of,
+};
 use serde_json::{Value, json};
 
 /// A configuration file, changed key by key.
@@ -28,6 +31,7 @@ pub struct Plan {
     pub backends: Cluster,
     pub files: Files,
     pub settings: Settings,
+    wrapper: Vec<String>,
 }
 
 impl Plan {
@@ -57,6 +61,13 @@ impl Plan {
         self.unset("pools.api.health.timeout")
     }
 
+    /// Starts the proxy from a shell that has run `script`, itself started by `wrapper`, if there is one.
+    pub fn under(self, wrapper: &[&str], script: &str) -> Plan {
+        let script = format!("{script} && exec \"$@\"");
+        let wrapper = [wrapper, &["sh", "-c", &script, "sh"]].concat().into_iter().map(String::from).collect();
+        Plan { wrapper, ..self }
+    }
+
     /// Changes each backend.
     pub fn behave(self, change: impl Fn(&mut Behaviour)) -> Plan {
         self.backends.iter().for_each(|backend| backend.behave(&change));
@@ -74,7 +85,15 @@ impl Plan {
 
     /// Returns once the proxy serves, whatever the backends' states.
     pub async fn start_unready(self) -> Rig {
-        let proxy = Proxy::start(self.files, &self.settings.text()).await;
+        let proxy = match self.wrapper.split_first() {
+            None => Proxy::start(self.files, &self.settings.text()).await,
+            Some((program, arguments)) => {
+                self.files.write("apilb.toml", self.settings.text());
+                let mut command = std::process::Command::new(program);
+                command.args(arguments).arg(binary()).args(["run", "--log-format", "json", "--config", "apilb.toml"]);
+                Proxy::spawn(self.files, command).await
+            }
+        };
         Rig { proxy, backends: self.backends, settings: self.settings }
     }
 }
@@ -109,7 +128,7 @@ impl Rig {
                 "certificates": [{"cert": "server.crt", "key": "server.key"}],
             }},
         }));
-        Plan { backends, files: Files::default(), settings }
+        Plan { backends, files: Files::default(), settings, wrapper: Vec::new() }
     }
 
     /// An HTTP/2 client whose token the proxy has seen succeed, so its requests go over HTTP/2 as well.
@@ -143,6 +162,51 @@ impl Rig {
     /// A backend as `drain` and `undrain` name it.
     pub fn name_of(&self, backend: usize) -> String {
         format!("api/{}", self.backends[backend].address)
+    }
+
+    /// Opens a stream whose body the test writes.
+    pub async fn held_stream(&self, client: &Client, target: &str, content_type: &str) -> (Reader, Feed) {
+        let answer = async { self.backends.held().await.stream(&[("content-type", content_type)]) };
+        let (opened, feed) = tokio::join!(client.open(Call::get(target).hold()), answer);
+        assert_eq!(opened.status, 200);
+        (opened.body, feed)
+    }
+
+    /// Opens a watch, and tells which backend has it.
+    pub async fn watch(&self, client: &Client, target: &str) -> (Reader, usize) {
+        let opened = client.open(Call::get(target)).await;
+        assert_eq!(opened.status, 200);
+        (opened.body, opened.headers["x-backend"].to_str().unwrap().parse().unwrap())
+    }
+
+    /// Opens a JSON watch whose events the test writes. If it is moved, the mocks serve it from their store.
+    pub async fn scripted_watch(&self, client: &Client, target: &str) -> (Reader, Feed) {
+        for backend in self.backends.iter() {
+            backend.behave(|backend| backend.script(|seen| seen.query("watch").map(|_| Reply::Hold)));
+        }
+        tokio::join!(client.stream(target), async {
+            let mut held = self.backends.held().await;
+            self.backends.iter().for_each(|backend| backend.behave(|backend| backend.script(|_| None)));
+            held.stream(&[("content-type", "application/json")])
+        })
+    }
+
+    /// The backend, not one of `except`, that has the only open watch.
+    pub async fn home_of_watch(&self, except: &[usize]) -> usize {
+        eventually("the watch to settle", async || {
+            let open = self.backends.watches();
+            let home = open.iter().position(|count| *count == 1).filter(|home| !except.contains(home));
+            home.filter(|_| open.iter().sum::<usize>() == 1)
+        })
+        .await
+    }
+
+    /// Changes a pod, and expects that change to be the watch's next event.
+    pub async fn assert_follows(&self, watch: &mut Reader) {
+        let revision = self.backends.store.put("pods", "a");
+        let event = watch.event().await;
+        assert_ne!(event.as_ref().expect("the watch ended")["type"], "BOOKMARK");
+        assert_eq!(version_of(event), revision);
     }
 
     /// Sends `count` reads, and returns how many each backend answered.

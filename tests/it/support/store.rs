@@ -10,6 +10,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+/// A watch from the revision at which each store starts.
+pub const PODS: &str = "/api/v1/pods?watch=true&resourceVersion=100";
 pub const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 pub const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 

@@ -132,7 +132,22 @@ impl Wire {
 
     /// Reads once into `buffer`. False at the end, or on an error.
     pub async fn fill(&mut self) -> bool {
+        soon("bytes on the connection", self.fill_unhurried()).await
+    }
+
+    /// As `fill`, with no deadline.
+    pub async fn fill_unhurried(&mut self) -> bool {
         self.buffer.reserve(16 * 1024);
-        soon("bytes on the connection", self.io.read_buf(&mut self.buffer)).await.is_ok_and(|read| read > 0)
+        self.io.read_buf(&mut self.buffer).await.is_ok_and(|read| read > 0)
+    }
+
+    /// How many bytes were written and have not reached the peer's kernel. For IPv4.
+    pub fn unacknowledged(&self) -> usize {
+        let inode = rustix::fs::fstat(self.io.tcp()).unwrap().st_ino.to_string();
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        // The table is read in pieces, so a row can be missed while others come and go.
+        let absent = usize::from(self.io.tcp().peer_addr().is_ok());
+        rows.find(|row| row[9] == inode).map_or(absent, |row| usize::from_str_radix(&row[4][..8], 16).unwrap())
     }
 }

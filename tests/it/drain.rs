@@ -1,0 +1,102 @@
+//! Taking a backend out for maintenance, and the control socket that it is done through.
+
+use crate::support::*;
+use serde_json::json;
+use std::os::unix::fs::PermissionsExt;
+
+#[tokio::test]
+async fn a_drained_backend_gets_no_work_and_loses_its_watches_until_it_is_undrained() {
+    let rig = Rig::with(2).start().await;
+    let client = rig.client().await;
+    let (mut watch, home) = rig.watch(&client, PODS).await;
+    rig.control(&["drain", &rig.name_of(home), "--wait"]).await.success();
+    assert_eq!(rig.backend_status(rig.backends[home].address).await["state"], "draining");
+    until("the watch to have left", async || rig.backends[home].watches() == 0).await;
+    assert_eq!(rig.spread(&client, 6).await[home], 0);
+    rig.assert_follows(&mut watch).await;
+
+    rig.control(&["undrain", &rig.name_of(home)]).await.success();
+    until("load to return", async || client.get("/api").await.backend() == home).await;
+}
+
+#[tokio::test]
+async fn drain_waits_to_its_deadline_and_says_who_still_holds_the_backend() {
+    for (plan, user) in [(Rig::with(2), "alice"), (Rig::with(2).passthrough(), "")] {
+        let rig = plan.start().await;
+        let mut tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
+        let name = rig.name_of(rig.backends.last("/exec").backend);
+        let outcome = rig.control(&["drain", &name, "--wait", "--timeout", "1s"]).await;
+        let peer = tunnel.io.tcp().local_addr().unwrap().to_string();
+        assert!(outcome.code == Some(1) && outcome.says(&peer) && outcome.says(user), "{outcome:#?}");
+        tunnel.assert_echoes().await;
+
+        let arguments = ["drain", &name, "--wait"];
+        let (outcome, ()) = tokio::join!(rig.control(&arguments), async {
+            pause(300).await;
+            drop(tunnel);
+        });
+        outcome.success();
+    }
+}
+
+#[tokio::test]
+async fn a_drain_outlives_a_reload_and_a_handover() {
+    let mut rig = Rig::with(2).start().await;
+    rig.control(&["drain", &rig.name_of(0)]).await.success();
+    rig.settings.set("pools.api.server_name", "kubernetes");
+    rig.reload().await.success();
+    assert_eq!(rig.spread(&rig.client().await, 6).await, [0, 6]);
+    rig.control(&["handover"]).await.success();
+    assert_eq!(rig.spread(&rig.client().await, 6).await, [0, 6]);
+    rig.wait_for(0, "draining").await;
+    rig.control(&["undrain", &rig.name_of(0)]).await.success();
+    rig.wait_for(0, "ready").await;
+}
+
+#[tokio::test]
+async fn a_backend_can_be_drained_in_the_file() {
+    let plan = Rig::with(2);
+    let backends = json!([{"address": plan.backends[0].address, "drain": true}, plan.backends[1].address]);
+    let rig = plan.set("pools.api.backends", backends).start_unready().await;
+    rig.wait_for(0, "draining").await;
+    rig.wait_for(1, "ready").await;
+    assert_eq!(rig.spread(&rig.client().await, 6).await, [0, 6]);
+}
+
+#[tokio::test]
+async fn draining_a_backend_that_does_not_exist_lists_those_that_do() {
+    let rig = Rig::with(1).start().await;
+    for name in ["api/127.0.0.1:1", &rig.name_of(0).replace("api/", "other/")] {
+        let outcome = rig.control(&["drain", name]).await;
+        assert!(outcome.code != Some(0) && outcome.says(&rig.name_of(0)), "{outcome:#?}");
+    }
+}
+
+#[tokio::test]
+async fn the_control_socket_is_for_its_owner_only() {
+    let rig = Rig::with(1).under(&[], "umask 0").start().await;
+    assert_eq!(std::fs::metadata(rig.files.path("apilb.sock")).unwrap().permissions().mode() & 0o077, 0);
+    rig.files.apilb(&["reload", "--socket", "apilb.sock"]).await.success();
+}
+
+#[tokio::test]
+async fn a_dead_processs_socket_is_replaced_and_a_living_ones_is_not() {
+    let plan = Rig::with(1);
+    drop(std::os::unix::net::UnixListener::bind(plan.files.path("apilb.sock")).unwrap());
+    let outcome = plan.files.apilb(&["reload", "--socket", "apilb.sock"]).await;
+    assert!(outcome.code == Some(1) && outcome.says("apilb.sock"), "{outcome:#?}");
+    let rig = plan.start().await;
+
+    let second = rig.files.apilb(&["run", "--config", "apilb.toml"]).await;
+    assert!(second.code != Some(0) && second.says("apilb.sock"), "{second:#?}");
+    rig.reload().await.success();
+}
+
+#[tokio::test]
+async fn a_file_at_the_sockets_path_is_not_deleted() {
+    let plan = Rig::with(1);
+    let precious = plan.files.write("apilb.sock", "precious");
+    plan.files.write("apilb.toml", plan.settings.text());
+    assert_ne!(plan.files.apilb(&["run", "--config", "apilb.toml"]).await.code, Some(0));
+    assert_eq!(std::fs::read_to_string(precious).unwrap(), "precious");
+}

@@ -1,0 +1,97 @@
+//! How the process starts in awkward places, and how it stops.
+
+use crate::support::exec::{assert_exec_echoes, echoing_exec, spdy_frames};
+use crate::support::*;
+use rustix::process::Signal;
+use serde_json::json;
+
+async fn refusal(plan: &Plan) -> Outcome {
+    plan.files.write("apilb.toml", plan.settings.text());
+    let outcome = plan.files.apilb(&["run", "--config", "apilb.toml"]).await;
+    assert!(matches!(outcome.code, Some(1 | 2)), "{outcome:#?}");
+    outcome
+}
+
+#[tokio::test]
+async fn a_port_that_is_taken_stops_the_start_with_the_fix_and_is_never_shared() {
+    // With SO_REUSEPORT, as the apiserver's --permit-port-sharing sets it.
+    let taken = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    taken.set_reuse_port(true).unwrap();
+    taken.bind(&"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap().into()).unwrap();
+    taken.listen(8).unwrap();
+    let address = taken.local_addr().unwrap().as_socket().unwrap().to_string();
+    for key in ["listeners.api.address", "admin.address"] {
+        let outcome = refusal(&Rig::with(1).set(key, &*address)).await;
+        assert!(outcome.says(&address) && outcome.says("fix"), "{outcome:#?}");
+    }
+}
+
+#[tokio::test]
+async fn a_backend_that_is_the_listener_itself_is_refused() {
+    let port = Port::reserve("127.0.0.1:0");
+    let plan = Rig::with(0).passthrough().set("listeners.api.address", json!(port.address));
+    let outcome = refusal(&plan.set("pools.api.backends", json!([port.address]))).await;
+    assert!(outcome.says(&port.address.to_string()) && outcome.says("listener"), "{outcome:#?}");
+}
+
+#[tokio::test]
+async fn a_standby_starts_with_a_warning_on_an_address_that_it_does_not_hold_yet() {
+    let plan = Rig::with(1).unset("admin").set("listeners.api.address", "192.0.2.10:6443");
+    if !can_unshare("--net") {
+        return skip("this user may not make a network namespace");
+    }
+    let rig = plan.under(&["unshare", "--map-root-user", "--net"], "true").start_unready().await;
+    assert_eq!(rig.address("api").to_string(), "192.0.2.10:6443");
+    rig.logged(&["192.0.2.10", "WARN"]).await;
+}
+
+#[tokio::test]
+async fn sigterm_fails_readyz_first_and_keeps_serving_for_the_delay() {
+    let rig = Rig::with(1).set("timeouts.shutdown_delay", "1m").start().await;
+    rig.signal(Signal::TERM);
+    until("/readyz to fail", async || rig.admin("/readyz").await.0 == 503).await;
+    assert_eq!(rig.admin("/livez").await.0, 200);
+    rig.client().await.get("/api").await.backend();
+}
+
+#[tokio::test]
+async fn sigterm_sends_goaway_ends_watches_between_events_and_finishes_requests() {
+    let rig = Rig::with(1).set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "10m").start().await;
+    let (client, idle) = (rig.client().await, rig.dial().h1().await);
+    idle.get("/api").await.backend();
+    let mut raw = rig.dial().h2_wire().await;
+    raw.send(h2_get(1, "/api")).await;
+    while raw.h2_frame().await.0 != 1 {}
+    let (mut watch, feed) = rig.scripted_watch(&client, PODS).await;
+    feed.send(json_event("ADDED", "a", 101) + r#"{"type":"ADD"#).await;
+    watch.event().await.unwrap();
+
+    let (answer, ()) = tokio::join!(client.send(Call::post("/api/v1/pods", "pod").hold()), async {
+        let mut in_flight = rig.backends.held().await;
+        rig.signal(Signal::TERM);
+        const GOAWAY: u8 = 7;
+        while raw.h2_frame().await.0 != GOAWAY {}
+        drop(raw);
+        assert_eq!(watch.event().await, None);
+        until("new connections to be refused", async || rig.dial().try_http(Http::H2).await.is_err()).await;
+        in_flight.reply(Reply::with(201, &[], "created"));
+    });
+    assert_eq!(answer.text(), "created");
+    assert_eq!(rig.exited().await, 0);
+    assert!(!rig.files.path("apilb.sock").exists());
+}
+
+#[tokio::test]
+async fn at_the_shutdown_deadline_execs_fail_with_the_reason() {
+    let rig = Rig::with(1).set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "3s").start().await;
+    let mut exec = echoing_exec(&rig.dial()).await;
+    assert_exec_echoes(&mut exec, "hello").await;
+    let _never_closes = (rig.dial().tcp().await, rig.dial().tunnel("/echo").await);
+    let asked = std::time::Instant::now();
+    rig.signal(Signal::TERM);
+    let frames = spdy_frames(&exec.rest().await);
+    assert!(asked.elapsed().as_secs() >= 3);
+    let status = String::from_utf8_lossy(&frames[0].1);
+    assert!(frames[0].0 == 1 && status.contains("Failure") && status.contains("shut"), "{status}");
+    assert_eq!(rig.exited().await, 0);
+}
