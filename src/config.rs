@@ -13,6 +13,8 @@ mod read_listener;
 mod read_pool;
 mod settings;
 mod source;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::collections::HashSet;

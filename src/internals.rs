@@ -2,3 +2,5 @@
 
 pub use crate::k8s::spdy;
 pub use crate::import::{haproxy::syntax as haproxy, nginx::syntax as nginx};
+pub use crate::config::Config;
+pub use crate::tls::{CertificateInfo, ClientHello, HelloParser, KeyPair, Parsed, Roots, Subject};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Reads a file, and stops with an error past `limit` bytes.
 pub fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
@@ -66,6 +66,11 @@ impl<T: Display> Display for List<'_, T> {
             more => write!(f, " and {more} more"),
         }
     }
+}
+
+/// For `#[serde(serialize_with)]`: serde's own way fails on a path that is not UTF-8.
+pub fn lossy_path<S: serde::Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<S::Ok, S::Error> {
+    serde::Serialize::serialize(&path.as_deref().map(Path::to_string_lossy), serializer)
 }
 
 /// A `SystemTime` as RFC 3339 text, for `#[serde(with)]`.

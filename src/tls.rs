@@ -19,6 +19,8 @@ mod rejection;
 mod roots;
 mod server;
 mod signature;
+#[cfg(test)]
+pub mod tests;
 mod x509;
 
 use std::sync::{Arc, LazyLock};

@@ -1,11 +1,39 @@
 //! `apilb check`.
 
-use super::Exit;
+mod report;
+
+use std::path::PathBuf;
+
+use super::{Exit, output};
+use crate::config::Config;
+use report::Report;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The configuration file
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> Exit {
-    eprintln!("error: this command is not built yet");
-    Exit::Usage
+pub fn run(args: Args) -> Exit {
+    let report = match Config::load(&args.config) {
+        Ok(config) => Report::of(&args.config, &config),
+        Err(errors) => Report::invalid(&args.config, errors),
+    };
+    if args.json {
+        output(format_args!("{:#}\n", serde_json::json!(report)));
+    } else if report.is_valid() {
+        report.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        output(&report);
+    } else {
+        eprintln!("{}", report.errors);
+    }
+    match report.ok {
+        true => Exit::Success,
+        false if report.is_valid() => Exit::Failed,
+        false => Exit::Usage,
+    }
 }

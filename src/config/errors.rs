@@ -3,9 +3,12 @@
 use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 use serde::Serialize;
+
+use crate::tls::CertificateInfo;
 
 /// Every error of one run, in the file's order.
 #[derive(Clone, Debug, Serialize, thiserror::Error)]
@@ -18,6 +21,7 @@ pub struct Warning(pub Problem);
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Problem {
+    #[serde(serialize_with = "crate::text::lossy_path")]
     pub file: Option<PathBuf>,
     pub line: Option<usize>,
     pub message: String,
@@ -48,6 +52,12 @@ impl Problem {
             };
         }
         Renderer::plain().render(&[group.element(Level::HELP.with_name("fix").message(&self.fix))])
+    }
+}
+
+impl Warning {
+    pub fn of_expiry(certificate: &CertificateInfo, now: SystemTime) -> Option<Self> {
+        certificate.date_trouble(now).map(|(trouble, fix)| Self(Problem::new(trouble, fix)))
     }
 }
 

@@ -25,6 +25,7 @@ pub struct CertificateInfo {
     pub not_before: SystemTime,
     #[serde(with = "rfc3339")]
     pub not_after: SystemTime,
+    #[serde(serialize_with = "crate::text::lossy_path")]
     pub file: Option<PathBuf>,
 }
 
@@ -62,20 +63,23 @@ impl CertificateInfo {
 
     /// A sentence with its fix, if the certificate is not valid now or ends within 30 days.
     pub fn expiry_warning(&self, now: SystemTime) -> Option<String> {
-        let end = date(self.not_after);
-        match self.days_left(now) {
-            _ if now < self.not_before => Some(format!(
-                "certificate {self} is not valid until {}; fix: check the clocks of this host and of the CA",
-                date(self.not_before)
-            )),
-            ..0 => Some(format!("certificate {self} expired at {end}; fix: renew it")),
-            0 => Some(format!("certificate {self} expires within a day, at {end}; fix: renew it")),
-            1 => Some(format!("certificate {self} expires in 1 day, at {end}; fix: renew it")),
-            days @ ..WARNING_DAYS => {
-                Some(format!("certificate {self} expires in {days} days, at {end}; fix: renew it"))
-            }
-            _ => None,
+        self.date_trouble(now).map(|(trouble, fix)| format!("{trouble}; fix: {fix}"))
+    }
+
+    /// The two halves of `expiry_warning`.
+    pub fn date_trouble(&self, now: SystemTime) -> Option<(String, &'static str)> {
+        if now < self.not_before {
+            let trouble = format!("certificate {self} is not valid until {}", date(self.not_before));
+            return Some((trouble, "check the clocks of this host and of the CA"));
         }
+        let when = match self.days_left(now) {
+            ..0 => "has expired".into(),
+            0 => "expires within a day".into(),
+            1 => "expires in 1 day".into(),
+            days @ ..WARNING_DAYS => format!("expires in {days} days"),
+            _ => return None,
+        };
+        Some((format!("certificate {self} {when}, at {}", date(self.not_after)), "renew it"))
     }
 }
 

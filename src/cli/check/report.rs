@@ -1,0 +1,104 @@
+//! What `check` found, as text and as JSON.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use crate::config::{Config, Errors, NameRow, Warning};
+use crate::text::List;
+use crate::tls::CertificateInfo;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub ok: bool,
+    file: String,
+    pub errors: Errors,
+    pub warnings: Vec<Warning>,
+    listeners: Vec<ListenerReport>,
+    certificates: Vec<Arc<CertificateInfo>>,
+}
+
+#[derive(Serialize)]
+struct ListenerReport {
+    name: Arc<str>,
+    addresses: Vec<SocketAddr>,
+    names: Vec<NameRow>,
+}
+
+impl Report {
+    pub fn of(file: &Path, config: &Config) -> Self {
+        let listeners = config.listeners.iter().map(|listener| ListenerReport {
+            name: listener.name.clone(),
+            addresses: listener.addresses.clone(),
+            names: listener.names(&config.pools),
+        });
+        let certificates = config.certificates();
+        let expiring = certificates.iter().filter_map(|info| Warning::of_expiry(info, SystemTime::now()));
+        Self {
+            ok: true,
+            warnings: config.warnings.iter().cloned().chain(expiring).collect(),
+            listeners: listeners.collect(),
+            certificates,
+            ..Self::invalid(file, Errors(Vec::new()))
+        }
+    }
+
+    pub fn invalid(file: &Path, errors: Errors) -> Self {
+        let file = file.display().to_string();
+        Self { ok: false, file, errors, warnings: Vec::new(), listeners: Vec::new(), certificates: Vec::new() }
+    }
+
+    pub fn is_valid(&self) -> bool {
+        self.errors.0.is_empty()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for listener in &self.listeners {
+            writeln!(f, "listener {} on {}", listener.name, List(&listener.addresses))?;
+            let heading = ["NAME", "MODE", "POOL", "CERTIFICATE", "ISSUER", "EXPIRES"].map(String::from);
+            table(f, std::iter::once(heading).chain(listener.names.iter().map(name_cells)).collect())?;
+            writeln!(f)?;
+        }
+        write!(f, "{} is valid", self.file)?;
+        match self.warnings.len() {
+            0 => writeln!(f),
+            1 => writeln!(f, ", with 1 warning"),
+            count => writeln!(f, ", with {count} warnings"),
+        }
+    }
+}
+
+fn name_cells(row: &NameRow) -> [String; 6] {
+    let [certificate, issuer, expires] = match &row.certificate {
+        Some(info) => {
+            let file = info.file.as_deref().and_then(Path::file_name).unwrap_or_default().display();
+            [format!("{file} ({})", info.subject), info.issuer.clone(), day(info.not_after)]
+        }
+        None => ["the backend's".into(), "-".into(), "-".into()],
+    };
+    [name_or_none(row.name.as_deref()).into(), row.mode.to_string(), row.pool.clone(), certificate, issuer, expires]
+}
+
+fn name_or_none(name: Option<&str>) -> &str {
+    name.unwrap_or("(no SNI, or another name)")
+}
+
+fn day(time: SystemTime) -> String {
+    time::OffsetDateTime::from(time).date().to_string()
+}
+
+fn table<const N: usize>(f: &mut fmt::Formatter<'_>, rows: Vec<[String; N]>) -> fmt::Result {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    for row in rows {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
+        writeln!(f, "{}", line.trim_end())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,7 @@
+//! Tests of this folder, on certificates that are put together field by field.
+
+pub mod forge;
+mod hello;
+mod loading;
+mod names;
+mod verifying;
