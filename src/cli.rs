@@ -1,11 +1,13 @@
 //! Arguments and output. Each command has a file with its `Args` and its `run`.
 
 mod check;
+mod control;
 mod demo;
 mod doctor;
 mod import;
 mod loadtest;
 mod manual;
+mod run;
 mod status;
 
 use std::process::ExitCode;
@@ -22,12 +24,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve
+    Run(run::Args),
     /// Run the proxy before three stand-in apiservers, on loopback
     Demo(demo::Args),
     /// Validate a configuration file, and optionally ask its backends
     Check(check::Args),
     /// Show a running process's backends, certificates and recent failures
     Status(status::Args),
+    /// Make a running process read its file again: all of it, or nothing
+    Reload(control::Target),
+    /// Start the binary anew and pass it the listening sockets; the old process finishes its streams
+    Handover(control::HandoverArgs),
+    /// Take a backend out of service, and move its watches to the others
+    Drain(control::DrainArgs),
+    /// Put a drained backend back into service
+    Undrain(control::BackendArgs),
     /// Print the configuration that does the job of an nginx or HAProxy file
     Import(import::Args),
     /// Diagnose the path to a cluster, through any load balancer
@@ -43,6 +55,11 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let exit = match Cli::parse().command {
+        Command::Run(args) => run::run(args),
+        Command::Reload(target) => control::reload(&target),
+        Command::Handover(args) => control::handover(args),
+        Command::Drain(args) => control::drain(&args),
+        Command::Undrain(args) => control::undrain(&args),
         Command::Demo(args) => demo::run(args),
         Command::Check(args) => check::run(args),
         Command::Status(args) => status::run(args),

@@ -3,10 +3,12 @@
 mod backend;
 mod cause;
 mod client;
+mod exchange;
 mod handshake;
 mod offer;
 mod passthrough;
 
 pub use backend::Dialled;
 pub use cause::{Cause, Side, cause_of};
+pub use exchange::Failure;
 pub use handshake::Handshake;

@@ -1,3 +1,8 @@
-//! k8s
+//! What Kubernetes' protocols mean: request classes, identity headers, Status, watch and exec framing. No I/O.
 
+pub mod exec;
+pub mod identity;
+pub mod request;
 pub mod spdy;
+pub mod status;
+pub mod watch;

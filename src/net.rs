@@ -1,7 +1,18 @@
-//! Sockets, the buffers that they borrow, and the relay between two of them.
+//! Sockets, the buffers that they borrow, HTTP bodies, and the relay between two streams.
 
+mod batch;
+pub mod body;
 mod buffer;
+pub mod descriptors;
+pub mod relay;
+mod roster;
+pub mod sender;
 mod socket;
+mod splice;
+mod task;
 
-pub use buffer::Buffer;
-pub use socket::Socket;
+pub use batch::Batched;
+pub use buffer::{BLOCK, Buffer};
+pub use roster::{Member, Roster, Ticket};
+pub use socket::{Socket, keep_alive, linger};
+pub use task::{Guarded, Task};

@@ -1,1 +1,118 @@
-//! server
+//! The running process: workers, listeners, and the control thread that changes them.
+//!
+//! Workers only carry traffic. Accepting, probes, reloads, the admin port and the control socket share one thread,
+//! so that they need no locks among themselves and answer while the workers are busy.
+
+mod admin;
+pub mod control;
+mod door;
+mod handover;
+mod page;
+mod process;
+mod reload;
+mod shutdown;
+pub mod status;
+mod workers;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+pub use handover::Predecessor;
+use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+
+use self::process::Process;
+use self::shutdown::Signals;
+use crate::config::Config;
+use crate::telemetry::log;
+
+pub struct Server {
+    listeners: Vec<(Arc<str>, SocketAddr)>,
+    admin: Vec<SocketAddr>,
+    thread: JoinHandle<()>,
+}
+
+/// Says what failed and how to mend it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StartError(String);
+
+/// A process's place in a line of handovers.
+#[derive(Default)]
+pub struct Succession {
+    pub predecessor: Option<Predecessor>,
+    /// What a handover starts. Without it, handovers are refused.
+    pub binary: Option<PathBuf>,
+}
+
+impl Server {
+    /// Returns once it serves.
+    pub fn start(config: Config) -> Result<Self, StartError> {
+        Self::succeed(config, Succession::default())
+    }
+
+    pub fn succeed(config: Config, succession: Succession) -> Result<Self, StartError> {
+        let (report, started) = mpsc::channel();
+        let control = move || {
+            let runtime = match runtime() {
+                Ok(runtime) => runtime,
+                Err(error) => return drop(report.send(Err(format!("cannot start a runtime: {error}")))),
+            };
+            runtime.block_on(async {
+                match launch(config, succession).await {
+                    Ok((process, signals)) => {
+                        let _ = report.send(Ok(process.addresses()));
+                        shutdown::run_until_stopped(&process, signals).await;
+                    }
+                    Err(error) => drop(report.send(Err(error))),
+                }
+            });
+            // A name lookup may still block one of its threads.
+            runtime.shutdown_background();
+            log::flush();
+        };
+        let thread = std::thread::Builder::new().name("control".into()).spawn(control);
+        let thread = thread.map_err(|error| StartError(format!("cannot start a thread: {error}")))?;
+        let addresses = started.recv().unwrap_or_else(|_| Err("the control thread failed".into()));
+        let (listeners, admin) = addresses.inspect_err(|_| log::flush()).map_err(StartError)?;
+        Ok(Self { listeners, admin, thread })
+    }
+
+    /// Each listener's name, with an address as it was bound.
+    pub fn listeners(&self) -> Vec<(Arc<str>, SocketAddr)> {
+        self.listeners.clone()
+    }
+
+    pub fn admin(&self) -> Vec<SocketAddr> {
+        self.admin.clone()
+    }
+
+    /// Blocks until a signal or a handover has stopped it.
+    pub fn wait(self) {
+        if let Err(panic) = self.thread.join() {
+            std::panic::resume_unwind(panic);
+        }
+    }
+}
+
+async fn launch(config: Config, succession: Succession) -> Result<(Rc<Process>, Signals), String> {
+    let Succession { mut predecessor, binary } = succession;
+    let started = async {
+        let signals = Signals::listen().map_err(|error| format!("cannot listen for signals: {error}"))?;
+        let estate = predecessor.as_mut().map(Predecessor::estate).unwrap_or_default();
+        Ok((Process::start(config, estate, binary).await?, signals))
+    };
+    let started: Result<_, String> = started.await;
+    match (predecessor, &started) {
+        (Some(predecessor), result) => predecessor.report(result.as_ref().err().map(String::as_str)),
+        (None, Ok(_)) => drop(sd_notify::notify(&[sd_notify::NotifyState::Ready])),
+        (None, Err(_)) => {}
+    }
+    started
+}
+
+fn runtime() -> std::io::Result<LocalRuntime> {
+    Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
+}

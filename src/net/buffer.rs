@@ -52,6 +52,13 @@ impl Buffer {
         }
     }
 
+    /// Replaces everything from `at` on with `bytes`.
+    pub fn replace_tail(&mut self, at: usize, bytes: &[u8]) {
+        self.end = self.start + at.min(self.len());
+        self.extend(bytes);
+        self.consume(0);
+    }
+
     /// Appends what one read gives, and returns its length: 0 at the end of the stream.
     pub fn poll_read_from(
         &mut self,
@@ -89,11 +96,19 @@ impl Buffer {
         (self.start, self.end) = (0, length);
         let old = std::mem::replace(&mut self.storage, storage);
         if old.len() == BLOCK {
-            SPARE.with_borrow_mut(|spare| {
+            // Fails only while the thread ends.
+            let _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
                 if spare.len() < SPARE_BLOCKS {
                     spare.push(old);
                 }
             });
         }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.consume(usize::MAX);
     }
 }

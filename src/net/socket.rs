@@ -4,8 +4,10 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::Buffer;
@@ -94,4 +96,24 @@ impl AsyncWrite for Socket {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(cx)
     }
+}
+
+/// Finds a peer that vanished from a quiet connection, and keeps NAT entries on the way alive.
+pub fn keep_alive(socket: SockRef<'_>) -> io::Result<()> {
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)),
+    )
+}
+
+/// Closes without a reset, which would destroy our last answer if the peer is still sending.
+pub async fn linger(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+    let close = async {
+        stream.shutdown().await?;
+        let mut discarded = Buffer::default();
+        while poll_fn(|cx| discarded.poll_read_from(cx, &mut stream)).await? > 0 {
+            discarded.consume(usize::MAX);
+        }
+        io::Result::Ok(())
+    };
+    let _ = tokio::time::timeout(Duration::from_secs(2), close).await;
 }

@@ -1,0 +1,174 @@
+//! `apilb reload`, `handover`, `drain` and `undrain`, which operate a running process through its control socket.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use super::{Exit, output};
+use crate::config::Config;
+use crate::server::control::{self, Occupancy, Request};
+
+/// Which process to ask.
+#[derive(clap::Args)]
+pub struct Target {
+    /// The process's control socket
+    #[arg(long, value_name = "PATH", required_unless_present = "config")]
+    socket: Option<PathBuf>,
+    /// The process's configuration file, which names the socket
+    #[arg(long, short, value_name = "FILE", conflicts_with = "socket")]
+    config: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct HandoverArgs {
+    #[command(flatten)]
+    target: Target,
+    /// The binary to start [default: whatever is now at the path that the process was started by]
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct BackendArgs {
+    /// The pool's name, and the backend as configured or one of its addresses
+    #[arg(value_name = "POOL/ADDRESS", value_parser = pool_and_address)]
+    backend: (String, String),
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Args)]
+pub struct DrainArgs {
+    #[command(flatten)]
+    backend: BackendArgs,
+    /// Return only when the backend is empty
+    #[arg(long)]
+    wait: bool,
+    /// Wait, but fail after this long; the backend stays drained [default with --wait: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+pub fn reload(target: &Target) -> Exit {
+    finish(target.call(&Request::Reload).map(|warnings: Vec<String>| {
+        warnings.iter().filter(|_| !target.json).for_each(|warning| eprintln!("warning: {warning}"));
+        target.report(json!({ "reloaded": true, "warnings": warnings }), "reloaded");
+    }))
+}
+
+pub fn handover(args: HandoverArgs) -> Exit {
+    let binary = args.binary.map(|path| std::path::absolute(&path).unwrap_or(path));
+    finish(args.target.call(&Request::Handover { binary }).map(|pid: u32| {
+        args.target
+            .report(json!({ "pid": pid }), &format!("process {pid} serves now; the old one finishes its streams"));
+    }))
+}
+
+pub fn drain(args: &DrainArgs) -> Exit {
+    let DrainArgs { backend, wait, timeout } = args;
+    let patience = timeout.or(wait.then_some(Duration::from_secs(300)));
+    let drain = || {
+        let (started, mut occupancy, mut said) = (Instant::now(), backend.ask(Some(true))?, String::new());
+        if !occupancy.pool_ready {
+            eprintln!("warning: no other backend of pool {} is ready", backend.backend.0);
+        }
+        while occupancy.open > 0 && occupancy.drained && patience.is_some_and(|patience| started.elapsed() < patience) {
+            let progress = describe(&occupancy);
+            if std::mem::replace(&mut said, progress.clone()) != progress {
+                eprintln!("waiting: {progress}");
+            }
+            std::thread::sleep(Duration::from_millis(500));
+            occupancy = backend.ask(None)?;
+        }
+        let state = if occupancy.drained { "is drained" } else { "was undrained meanwhile" };
+        backend.target.report(json!(occupancy), &format!("{} {state}: {}", backend.name(), describe(&occupancy)));
+        match patience {
+            Some(_) if occupancy.open > 0 => {
+                Err(backend.target.fail(&format!("{} did not empty in time", backend.name())))
+            }
+            _ => Ok(()),
+        }
+    };
+    finish(drain())
+}
+
+pub fn undrain(args: &BackendArgs) -> Exit {
+    finish(args.ask(Some(false)).and_then(|occupancy| {
+        if occupancy.drained {
+            return Err(args
+                .target
+                .fail(&format!("{} has `drain = true` in the file\nfix: remove that, and reload", args.name())));
+        }
+        args.target.report(json!(occupancy), &format!("{} is no longer drained", args.name()));
+        Ok(())
+    }))
+}
+
+fn describe(occupancy: &Occupancy) -> String {
+    let holders = occupancy.holders.iter().map(|holding| {
+        let user = holding.user.as_ref().map(|user| format!(" as {user:?}")).unwrap_or_default();
+        format!("\n  {} {} from {}{user}", holding.count, holding.kind.as_str(), holding.client)
+    });
+    if occupancy.open == 0 {
+        "it is empty".into()
+    } else {
+        format!("{} still open{}", occupancy.open, holders.collect::<String>())
+    }
+}
+
+fn finish(result: Result<(), Exit>) -> Exit {
+    result.err().unwrap_or(Exit::Success)
+}
+
+impl Target {
+    /// Prints any error, and returns the exit code for it.
+    pub(super) fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Exit> {
+        let usage = |message: &dyn std::fmt::Display| {
+            eprintln!("{message}");
+            Exit::Usage
+        };
+        let socket = match &self.config {
+            Some(path) => Config::control_socket_of(path).map_err(|errors| usage(&errors))?,
+            None => self.socket.clone(),
+        };
+        let socket = socket.ok_or_else(|| {
+            usage(&"error: the file sets no control_socket\nfix: add one, and restart apilb; SIGHUP reloads without it")
+        })?;
+        control::call(&socket, request).map_err(|error| {
+            if self.json {
+                output(format_args!("{}\n", json!({ "error": error })));
+            }
+            self.fail(&error)
+        })
+    }
+
+    fn fail(&self, message: &str) -> Exit {
+        eprintln!("error: {}", message.strip_prefix("error: ").unwrap_or(message));
+        Exit::Failed
+    }
+
+    fn report(&self, json: serde_json::Value, text: &str) {
+        if self.json { output(format_args!("{json}\n")) } else { output(format_args!("{text}\n")) }
+    }
+}
+
+impl BackendArgs {
+    fn ask(&self, drained: Option<bool>) -> Result<Occupancy, Exit> {
+        let (pool, backend) = self.backend.clone();
+        self.target.call(&Request::Backend { pool, backend, drained })
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.backend.0, self.backend.1)
+    }
+}
+
+fn pool_and_address(text: &str) -> Result<(String, String), &'static str> {
+    let (pool, address) = text.split_once('/').ok_or("give the pool and the address, as in api/10.0.0.11:6443")?;
+    Ok((pool.into(), address.into()))
+}

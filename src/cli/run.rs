@@ -1,0 +1,69 @@
+//! `apilb run`.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::Exit;
+use crate::config::{Config, LogFormat};
+use crate::server::{Predecessor, Server, Succession};
+use crate::telemetry::log;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The configuration file
+    #[arg(long, short, value_name = "FILE", required_unless_present = "listen", conflicts_with_all = ["listen", "backend"])]
+    config: Option<PathBuf>,
+    /// With no file: pass TLS through from this address
+    #[arg(long, value_name = "ADDR", requires = "backend")]
+    listen: Vec<String>,
+    /// With no file: the apiservers
+    #[arg(long, value_name = "HOST:PORT", requires = "listen", num_args = 1.., value_delimiter = ',')]
+    backend: Vec<String>,
+    /// The log's format [default: the file's log.format, or text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+pub fn run(args: Args) -> Exit {
+    let predecessor = match Predecessor::find() {
+        Ok(predecessor) => predecessor,
+        Err(error) => {
+            eprintln!("error: cannot take over the sockets: {error}");
+            return Exit::Failed;
+        }
+    };
+    let config =
+        match args.config.as_deref().map_or_else(|| Config::passthrough(&args.listen, &args.backend), Config::load) {
+            Ok(config) => config,
+            Err(errors) => {
+                match predecessor {
+                    Some(predecessor) => predecessor.report(Some(&errors.to_string())),
+                    None => eprintln!("{errors}"),
+                }
+                return Exit::Usage;
+            }
+        };
+    let format = args.log_format.unwrap_or(config.log.format);
+    log::init(format, config.log.level);
+    match Server::succeed(config, Succession { predecessor, binary: own_binary() }) {
+        Ok(server) => {
+            server.wait();
+            return Exit::Success;
+        }
+        Err(error) if format == LogFormat::Json => tracing::error!(%error, "cannot start"),
+        Err(error) => eprintln!("error: {error}"),
+    }
+    log::flush();
+    Exit::Failed
+}
+
+/// The path that we were started by, with its symlinks unresolved, since an upgrade may replace any of them.
+fn own_binary() -> Option<PathBuf> {
+    let running = std::env::current_exe().ok()?;
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let name = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let search = std::env::var_os("PATH").unwrap_or_default();
+    let mut candidates =
+        std::path::absolute(&name).into_iter().chain(std::env::split_paths(&search).map(|dir| dir.join(&name)));
+    Some(candidates.find(|path| identity(path) == identity(&running)).unwrap_or(running))
+}

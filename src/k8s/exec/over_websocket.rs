@@ -1,0 +1,73 @@
+//! An exec over WebSocket: a message's first byte is its channel, and the Status comes on channel 3.
+
+use super::{Meaning, Peek};
+
+const FIN: u8 = 0x80;
+const CONTINUATION: u8 = 0;
+const BINARY: u8 = 2;
+const CLOSING: u8 = 8;
+const ERROR_CHANNEL: u8 = 3;
+/// Code 1000. With any other, kubectl reports the code and not our Status.
+pub const CLOSE: &[u8] = &[FIN | CLOSING, 2, 0x03, 0xe8];
+
+#[derive(Default)]
+pub struct WebSocket {
+    /// The backend's message that has had a first fragment and no last one.
+    unfinished: Option<Message>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Message {
+    channel: Option<u8>,
+    length: usize,
+}
+
+impl WebSocket {
+    pub fn peek(bytes: &[u8]) -> Peek {
+        lengths(bytes).map_or(Peek::Incomplete, |(head, payload)| Peek::Frame(payload.saturating_add(head as u64)))
+    }
+
+    pub fn client_frame(bytes: &[u8]) -> (Peek, Meaning) {
+        let closing = bytes.first().is_some_and(|first| first & 0x0f == CLOSING);
+        (Self::peek(bytes), if closing { Meaning::Farewell } else { Meaning::Other })
+    }
+
+    pub fn backend_frame(&mut self, frame: &[u8]) -> Meaning {
+        let Some(payload) = lengths(frame).and_then(|(head, _)| frame.get(head..)) else { return Meaning::Other };
+        match frame[0] & 0x0f {
+            CLOSING => return Meaning::Farewell,
+            opcode if opcode > CLOSING => return Meaning::Other,
+            _ => {}
+        }
+        let earlier = self.unfinished.unwrap_or_default();
+        let message = Message {
+            channel: earlier.channel.or(payload.first().copied()),
+            length: earlier.length.saturating_add(payload.len()),
+        };
+        self.unfinished = (frame[0] & FIN == 0).then_some(message);
+        // A message with only its channel is the server's greeting.
+        if message.channel == Some(ERROR_CHANNEL) && message.length > 1 { Meaning::FinalStatus } else { Meaning::Other }
+    }
+
+    pub fn failure(&self, status: &[u8]) -> Vec<u8> {
+        let mut frames = if self.unfinished.is_some() { vec![FIN | CONTINUATION, 0] } else { Vec::new() };
+        frames.push(FIN | BINARY);
+        // A Status is always longer than the 125 bytes that the short form holds, and never near 64 KiB.
+        frames.push(126);
+        frames.extend((status.len() as u16 + 1).to_be_bytes());
+        frames.push(ERROR_CHANNEL);
+        frames.extend(status);
+        frames
+    }
+}
+
+/// Of the frame's head and of its payload.
+fn lengths(bytes: &[u8]) -> Option<(usize, u64)> {
+    let ([_, second], rest) = bytes.split_first_chunk()?;
+    let mask = if second & 0x80 == 0 { 0 } else { 4 };
+    Some(match second & 0x7f {
+        126 => (4 + mask, u16::from_be_bytes(*rest.first_chunk()?).into()),
+        127 => (10 + mask, u64::from_be_bytes(*rest.first_chunk()?)),
+        length => (2 + mask, length.into()),
+    })
+}

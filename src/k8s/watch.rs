@@ -1,0 +1,80 @@
+//! Watch streams: where each event ends, what it says, and from where the watch can resume.
+
+mod cursor;
+mod json;
+mod protobuf;
+mod query;
+mod reader;
+
+pub use cursor::{Cursor, Verdict};
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use memchr::memmem;
+pub use query::Query;
+pub use reader::{Item, Reader};
+
+/// A resourceVersion that is a decimal number, and so can be ordered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u64);
+
+impl Version {
+    /// None for 0 too, which in a request means "any".
+    fn parse(text: &[u8]) -> Option<Self> {
+        matches!(text.first()?, b'1'..=b'9').then_some(())?;
+        str::from_utf8(text).ok()?.parse().ok().map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Json,
+    Protobuf,
+}
+
+impl Encoding {
+    /// None for a response that we cannot split into events.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        if headers.contains_key(CONTENT_ENCODING) {
+            return None;
+        }
+        let mut parts = headers.get(CONTENT_TYPE)?.to_str().ok()?.split(';').map(str::trim);
+        match parts.next()? {
+            "application/json" => Some(Self::Json),
+            "application/vnd.kubernetes.protobuf" if parts.any(|part| part == "stream=watch") => Some(Self::Protobuf),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub kind: EventKind,
+    pub version: Option<Version>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    Added,
+    /// MODIFIED or DELETED.
+    Changed,
+    Bookmark,
+    Error,
+}
+
+impl EventKind {
+    fn parse(name: &[u8]) -> Option<Self> {
+        match name {
+            b"ADDED" => Some(Self::Added),
+            b"MODIFIED" | b"DELETED" => Some(Self::Changed),
+            b"BOOKMARK" => Some(Self::Bookmark),
+            b"ERROR" => Some(Self::Error),
+            _ => None,
+        }
+    }
+}
+
+/// Whether an ERROR event says that this backend's history does not go back far enough. In either encoding, the
+/// Status has its reason in plain text.
+pub fn says_expired(error_event: &[u8]) -> bool {
+    [&b"Expired"[..], b"Gone"].iter().any(|reason| memmem::find(error_event, reason).is_some())
+}

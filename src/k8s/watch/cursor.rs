@@ -1,0 +1,111 @@
+//! Follows the events that a client gets, to know from which version its watch can carry on without a gap or a repeat.
+
+use bytes::Bytes;
+use memchr::memmem;
+
+use super::query::Start;
+use super::{EventKind, Item, Query, Version, json};
+
+pub struct Cursor {
+    position: Position,
+    hides_bookmarks: bool,
+    /// Whether the events now come from a request of ours, and not from the client's own.
+    resumed: bool,
+    delivered: Delivered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Position {
+    /// The client has every event up to this version, and no later one.
+    At(Version),
+    InCurrentState,
+    InStreamingList,
+    /// Between events, but versions do not rise, or the backend has ended the watch with an error.
+    Unknown,
+    /// The client may have part of an event.
+    Unparsed,
+}
+
+enum Delivered {
+    Nothing,
+    /// Only a Table watch's first event has the columns. It was a hidden bookmark, so the next one must bring them.
+    OwedColumns(Box<[u8]>),
+    Something,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Deliver(Bytes),
+    Hide,
+    /// This does not follow on from what the client has. Ending the watch is the only honest thing left.
+    Break,
+}
+
+impl Cursor {
+    /// `bookmarks_added` says whether the first request asked for bookmarks that the client did not.
+    pub fn new(query: &Query, bookmarks_added: bool) -> Self {
+        let position = match query.start {
+            Start::After(version) => Position::At(version),
+            Start::CurrentState => Position::InCurrentState,
+            Start::StreamingList => Position::InStreamingList,
+            Start::Unordered => Position::Unknown,
+        };
+        Self { position, hides_bookmarks: bookmarks_added, resumed: false, delivered: Delivered::Nothing }
+    }
+
+    pub fn resume_point(&self) -> Option<Version> {
+        if let Position::At(version) = self.position { Some(version) } else { None }
+    }
+
+    pub fn is_between_events(&self) -> bool {
+        self.position != Position::Unparsed
+    }
+
+    /// From now on the events come from a watch that we opened at the resume point.
+    pub fn resume(&mut self, query: &Query) {
+        self.resumed = true;
+        self.hides_bookmarks = !query.wants_bookmarks;
+    }
+
+    /// Takes a bookmark that another watch, opened at an earlier resume point, got before any event.
+    pub fn skip_to(&mut self, bookmark: Version) {
+        if let Position::At(version) = &mut self.position {
+            *version = bookmark.max(*version);
+        }
+    }
+
+    pub fn advance(&mut self, item: Item) -> Verdict {
+        let (event, bytes) = match item {
+            Item::Event(event, bytes) => (event, bytes),
+            Item::Unparsed(bytes) => {
+                self.position = Position::Unparsed;
+                return Verdict::Deliver(bytes);
+            }
+        };
+        let at_event = event.version.map_or(Position::Unknown, Position::At);
+        self.position = match (self.position, event.kind) {
+            (_, EventKind::Error) => Position::Unknown,
+            (Position::At(last), EventKind::Bookmark) => Position::At(event.version.unwrap_or(last).max(last)),
+            (Position::At(last), _) if event.version > Some(last) => at_event,
+            (Position::At(_), _) if self.resumed => return Verdict::Break,
+            (Position::At(_), _) => Position::Unknown,
+            (Position::InCurrentState, EventKind::Changed | EventKind::Bookmark) => at_event,
+            (Position::InStreamingList, EventKind::Bookmark) if ends_initial_events(&bytes) => at_event,
+            (position, _) => position,
+        };
+        if event.kind == EventKind::Bookmark && self.hides_bookmarks {
+            if let (Delivered::Nothing, Some(columns)) = (&self.delivered, json::columns(&bytes)) {
+                self.delivered = Delivered::OwedColumns(columns.into());
+            }
+            return Verdict::Hide;
+        }
+        Verdict::Deliver(match std::mem::replace(&mut self.delivered, Delivered::Something) {
+            Delivered::OwedColumns(columns) => json::with_columns(&bytes, &columns).map_or(bytes, Bytes::from),
+            _ => bytes,
+        })
+    }
+}
+
+fn ends_initial_events(bookmark: &[u8]) -> bool {
+    memmem::find(bookmark, b"k8s.io/initial-events-end").is_some()
+}

@@ -1,0 +1,157 @@
+//! HTTP bodies, the same over either version and on either side.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
+use http_body::{Body, Frame};
+
+pub enum Chunk {
+    Data(Bytes),
+    /// These end the body too.
+    Trailers(Box<HeaderMap>),
+    End,
+}
+
+/// The body stopped before its end. Whoever passes it on must abort too.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the body was cut")]
+pub struct Cut;
+
+pub type Polled = Poll<Result<Chunk, Cut>>;
+
+pub trait Source {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled;
+
+    /// Whether `End` is known to come next.
+    fn is_end(&self) -> bool;
+
+    /// Called in place of `poll_chunk` while the receiver has no room.
+    fn stall(&mut self, _cx: &mut Context<'_>) {}
+}
+
+/// A body that a peer sends us.
+pub enum Inbound {
+    Empty,
+    Http1(hyper::body::Incoming),
+    Http2(h2::RecvStream, Option<Box<Backlog>>),
+}
+
+/// What arrived during a stall. In h2's own queue, each tiny frame would cost hundreds of bytes and count against
+/// the whole connection. Here they cost their length, which the stream's window bounds.
+#[derive(Default)]
+pub struct Backlog {
+    data: BytesMut,
+    cut: bool,
+}
+
+impl Inbound {
+    pub fn http1(body: hyper::body::Incoming) -> Self {
+        if body.is_end_stream() { Self::Empty } else { Self::Http1(body) }
+    }
+
+    pub fn http2(stream: h2::RecvStream) -> Self {
+        if stream.is_end_stream() { Self::Empty } else { Self::Http2(stream, None) }
+    }
+}
+
+impl Source for Inbound {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
+        Poll::Ready(match self {
+            Self::Empty => Ok(Chunk::End),
+            Self::Http1(body) => match ready!(Pin::new(body).poll_frame(cx)).transpose().map_err(|_| Cut)? {
+                Some(frame) => Ok(frame.into_data().map(Chunk::Data).unwrap_or_else(|frame| {
+                    frame.into_trailers().map_or(Chunk::End, |trailers| Chunk::Trailers(trailers.into()))
+                })),
+                None => Ok(Chunk::End),
+            },
+            Self::Http2(stream, backlog) => {
+                let data = match backlog {
+                    Some(held) if !held.data.is_empty() => Some(std::mem::take(&mut held.data).freeze()),
+                    Some(held) if held.cut => return Poll::Ready(Err(Cut)),
+                    _ => ready!(stream.poll_data(cx)).transpose().map_err(|_| Cut)?,
+                };
+                match data {
+                    Some(data) => {
+                        // Fails only for a stream that has ended, which needs no more window.
+                        let _ = stream.flow_control().release_capacity(data.len());
+                        Ok(Chunk::Data(data))
+                    }
+                    None => ready!(stream.poll_trailers(cx))
+                        .map(|trailers| trailers.map_or(Chunk::End, |trailers| Chunk::Trailers(trailers.into())))
+                        .map_err(|_| Cut),
+                }
+            }
+        })
+    }
+
+    fn is_end(&self) -> bool {
+        match self {
+            Self::Empty => true,
+            Self::Http1(body) => body.is_end_stream(),
+            Self::Http2(stream, backlog) => {
+                backlog.as_ref().is_none_or(|held| held.data.is_empty() && !held.cut) && stream.is_end_stream()
+            }
+        }
+    }
+
+    fn stall(&mut self, cx: &mut Context<'_>) {
+        let Self::Http2(stream, backlog) = self else { return };
+        while let Poll::Ready(Some(result)) = stream.poll_data(cx) {
+            let backlog = backlog.get_or_insert_default();
+            match result {
+                Ok(data) => backlog.data.extend_from_slice(&data),
+                Err(_) => return backlog.cut = true,
+            }
+        }
+    }
+}
+
+/// A source as hyper takes it.
+pub struct ForHyper<S> {
+    source: S,
+    stage: Stage,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    Open,
+    /// hyper drops what it has not written when a body fails, so it gets one turn to write first.
+    Failing,
+    Ended,
+}
+
+impl<S> ForHyper<S> {
+    pub fn new(source: S) -> Self {
+        Self { source, stage: Stage::Open }
+    }
+}
+
+impl<S: Source + Unpin> Body for ForHyper<S> {
+    type Data = Bytes;
+    type Error = Cut;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Cut>>> {
+        let frame = match self.stage {
+            Stage::Failing => return Poll::Ready(Some(Err(Cut))),
+            Stage::Ended => None,
+            Stage::Open => match ready!(self.source.poll_chunk(cx)) {
+                Ok(Chunk::Data(data)) => return Poll::Ready(Some(Ok(Frame::data(data)))),
+                Ok(Chunk::Trailers(trailers)) => Some(Frame::trailers(*trailers)),
+                Ok(Chunk::End) => None,
+                Err(Cut) => {
+                    self.stage = Stage::Failing;
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+            },
+        };
+        self.stage = Stage::Ended;
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stage == Stage::Ended || self.stage == Stage::Open && self.source.is_end()
+    }
+}

@@ -1,0 +1,218 @@
+//! One direction of a relay.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use super::{Inspect, Stream};
+use crate::net::splice::Pipe;
+use crate::net::{BLOCK, Buffer};
+
+/// A read this large marks a bulk transfer. Below it, copying is cheaper than splicing.
+const BULK: usize = 32 * 1024;
+/// After this many rounds a busy flow lets the worker's other connections have a turn.
+const ROUNDS: usize = 4;
+
+pub struct Flow {
+    buffer: Buffer,
+    /// How much of the buffer may be written.
+    released: usize,
+    pipe: Option<Pipe>,
+    sent: u64,
+    source: Source,
+    sink: Sink,
+    bulk: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Open,
+    Ended,
+    Failed,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sink {
+    Flushed,
+    Unflushed,
+    Shut,
+    /// The source is still read, so that a peer that writes before it reads gets on to its reading.
+    Failed,
+}
+
+/// An `Inspect`, as one direction sees it.
+pub trait Direction {
+    fn sent(&mut self, buffer: &mut Buffer, from: usize) -> usize;
+    fn ended(&mut self, buffer: &mut Buffer, from: usize);
+}
+
+pub struct Up<'a, I>(pub &'a mut I);
+pub struct Down<'a, I>(pub &'a mut I);
+
+impl<I: Inspect> Direction for Up<'_, I> {
+    fn sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {
+        self.0.client_sent(&buffer.bytes()[from..]);
+        buffer.len()
+    }
+
+    fn ended(&mut self, _: &mut Buffer, _: usize) {
+        self.0.client_ended();
+    }
+}
+
+impl<I: Inspect> Direction for Down<'_, I> {
+    fn sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {
+        self.0.backend_sent(buffer, from)
+    }
+
+    fn ended(&mut self, buffer: &mut Buffer, from: usize) {
+        self.0.backend_ended(buffer, from);
+    }
+}
+
+impl Flow {
+    pub fn new(buffer: Buffer) -> Self {
+        Self { buffer, released: 0, pipe: None, sent: 0, source: Source::Open, sink: Sink::Flushed, bulk: false }
+    }
+
+    /// Moves what can be moved now, and arranges a wake-up for the rest.
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut impl Stream,
+        to: &mut impl Stream,
+        view: &mut impl Direction,
+    ) {
+        let mut drained = false;
+        for _ in 0..ROUNDS {
+            match self.poll_write(cx, to) {
+                Poll::Pending => return self.buffer.shrink(),
+                Poll::Ready(Err(_)) => self.sink = Sink::Failed,
+                Poll::Ready(Ok(())) => {}
+            }
+            if drained || self.read_ended() {
+                return self.buffer.shrink();
+            }
+            drained = self.poll_read(cx, from, to.plain().is_some(), view).is_pending();
+        }
+        cx.waker().wake_by_ref();
+    }
+
+    /// Ready when the source may have more at once, or has ended.
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut impl Stream,
+        plain_sink: bool,
+        view: &mut impl Direction,
+    ) -> Poll<()> {
+        if self.sink == Sink::Failed {
+            self.buffer.consume(usize::MAX);
+            (self.released, self.pipe, self.bulk) = (0, None, false);
+        }
+        let before = self.buffer.len();
+        let result = if let Some(socket) = from.plain().filter(|_| self.bulk && plain_sink && before == 0)
+            && let Some(mut pipe) = Pipe::borrow()
+        {
+            let result = pipe.poll_fill(cx, socket);
+            if let Poll::Ready(Ok(count @ 1..)) = result {
+                self.sent += count as u64;
+                self.bulk = count >= BULK / 8;
+                self.pipe = Some(pipe);
+            } else {
+                pipe.give_back();
+            }
+            result
+        } else {
+            // TLS gives one record a read; gathering them makes the write large.
+            let mut result = self.buffer.poll_read_from(cx, from);
+            while matches!(result, Poll::Ready(Ok(1..))) && self.buffer.len() < BLOCK - 16 * 1024 {
+                result = self.buffer.poll_read_from(cx, from);
+            }
+            if self.buffer.len() > before {
+                self.bulk = self.buffer.len() - before >= BULK;
+                self.inspect(view);
+            }
+            result
+        };
+        match ready!(result) {
+            Ok(1..) => {}
+            Ok(0) => self.end(Source::Ended, view),
+            // A FIN without close_notify, which in a tunnel is an ordinary half-close.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.end(Source::Ended, view),
+            Err(_) => self.end(Source::Failed, view),
+        }
+        Poll::Ready(())
+    }
+
+    fn poll_write(&mut self, cx: &mut Context<'_>, to: &mut impl Stream) -> Poll<io::Result<()>> {
+        if matches!(self.sink, Sink::Shut | Sink::Failed) {
+            return Poll::Ready(Ok(()));
+        }
+        if let (Some(pipe), Some(socket)) = (&mut self.pipe, to.plain()) {
+            ready!(pipe.poll_empty(cx, socket))?;
+            self.pipe.take().into_iter().for_each(Pipe::give_back);
+        }
+        while self.released > 0 {
+            let written = ready!(Pin::new(&mut *to).poll_write(cx, &self.buffer.bytes()[..self.released]))?;
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.buffer.consume(written);
+            self.released -= written;
+            self.sent += written as u64;
+            self.sink = Sink::Unflushed;
+        }
+        if self.read_ended() {
+            ready!(Pin::new(to).poll_shutdown(cx))?;
+            self.sink = Sink::Shut;
+        } else if self.sink == Sink::Unflushed {
+            ready!(Pin::new(to).poll_flush(cx))?;
+            self.sink = Sink::Flushed;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn inspect(&mut self, view: &mut impl Direction) {
+        if self.sink != Sink::Failed && self.buffer.len() > self.released {
+            self.released = view.sent(&mut self.buffer, self.released);
+        }
+    }
+
+    fn end(&mut self, how: Source, view: &mut impl Direction) {
+        if self.source == Source::Open && self.sink != Sink::Failed {
+            view.ended(&mut self.buffer, self.released);
+            self.released = self.buffer.len();
+        }
+        self.source = how;
+    }
+
+    pub fn fail_read(&mut self, view: &mut impl Direction) {
+        self.end(Source::Failed, view);
+    }
+
+    /// Stops writing, and says whether that is news.
+    pub fn discard(&mut self) -> bool {
+        std::mem::replace(&mut self.sink, Sink::Failed) != Sink::Failed
+    }
+
+    pub fn is_discarding(&self) -> bool {
+        self.sink == Sink::Failed
+    }
+
+    pub fn read_ended(&self) -> bool {
+        self.source != Source::Open
+    }
+
+    pub fn read_failed(&self) -> bool {
+        self.source == Source::Failed
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.read_ended() && matches!(self.sink, Sink::Shut | Sink::Failed)
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+}

@@ -1,0 +1,118 @@
+//! Sends a body on an HTTP/2 stream, with a bound on what waits in h2's queue.
+//!
+//! h2 bounds its queue in bytes, but a one-byte frame costs it hundreds. So each piece reports when h2 has written
+//! it, and both bytes and pieces are counted here.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::{Buf, Bytes};
+use h2::{Reason, SendStream};
+
+use super::body::{Chunk, Cut, Source};
+
+const QUEUE_BYTES: usize = 256 * 1024;
+const QUEUE_PIECES: usize = 48;
+
+pub struct Sender {
+    stream: SendStream<Piece>,
+    queue: Option<Rc<Queue>>,
+    cut: bool,
+}
+
+pub struct Piece {
+    bytes: Bytes,
+    /// The queue, and what this piece added to it.
+    place: Option<(Rc<Queue>, usize)>,
+}
+
+#[derive(Default)]
+struct Queue {
+    bytes: Cell<usize>,
+    pieces: Cell<usize>,
+    waiting: Cell<Option<Waker>>,
+}
+
+impl Sender {
+    pub fn new(stream: SendStream<Piece>) -> Self {
+        Self { stream, queue: None, cut: false }
+    }
+
+    /// Ready when the body is sent, or either end has given up.
+    pub fn poll_send(&mut self, cx: &mut Context<'_>, source: &mut impl Source) -> Poll<()> {
+        loop {
+            // A reset discards the queue, and what came before a cut should arrive.
+            if let Some(queue) =
+                self.queue.as_ref().filter(|queue| if self.cut { queue.pieces.get() > 0 } else { queue.is_full() })
+            {
+                queue.waiting.set(Some(cx.waker().clone()));
+                if !self.cut {
+                    source.stall(cx);
+                }
+                break;
+            }
+            if self.cut {
+                self.stream.send_reset(Reason::INTERNAL_ERROR);
+                return Poll::Ready(());
+            }
+            let Poll::Ready(chunk) = source.poll_chunk(cx) else { break };
+            // Sending fails only when the peer has reset the stream.
+            let _ = match chunk {
+                Ok(Chunk::Data(bytes)) if !source.is_end() => {
+                    let piece = self.queue.get_or_insert_default().add(bytes);
+                    match self.stream.send_data(piece, false) {
+                        Ok(()) => continue,
+                        failed => failed,
+                    }
+                }
+                Ok(Chunk::Data(bytes)) => self.stream.send_data(Piece { bytes, place: None }, true),
+                Ok(Chunk::End) => self.stream.send_data(Piece { bytes: Bytes::new(), place: None }, true),
+                Ok(Chunk::Trailers(trailers)) => self.stream.send_trailers(*trailers),
+                Err(Cut) => {
+                    self.cut = true;
+                    continue;
+                }
+            };
+            return Poll::Ready(());
+        }
+        self.stream.poll_reset(cx).map(drop)
+    }
+}
+
+impl Queue {
+    fn is_full(&self) -> bool {
+        self.bytes.get() >= QUEUE_BYTES || self.pieces.get() >= QUEUE_PIECES
+    }
+
+    fn add(self: &Rc<Self>, bytes: Bytes) -> Piece {
+        self.bytes.update(|queued| queued + bytes.len());
+        self.pieces.update(|pieces| pieces + 1);
+        Piece { place: Some((self.clone(), bytes.len())), bytes }
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        let Some((queue, length)) = &self.place else { return };
+        queue.bytes.update(|queued| queued - length);
+        queue.pieces.update(|pieces| pieces - 1);
+        if let Some(waker) = queue.waiting.take() {
+            waker.wake();
+        }
+    }
+}
+
+impl Buf for Piece {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}

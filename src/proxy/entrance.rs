@@ -1,0 +1,65 @@
+//! What a listening socket leads to. Open connections follow it through reloads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use arc_swap::ArcSwap;
+
+use crate::config::{Limits, Listener, Timeouts};
+use crate::net::{Roster, Ticket};
+use crate::upstream::Pool;
+
+pub struct Routing {
+    pub listener: Arc<Listener>,
+    /// In the order of the configuration's pools, which routes point into.
+    pub pools: Vec<Arc<Pool>>,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+}
+
+pub struct Entrance {
+    routing: ArcSwap<Routing>,
+    revision: AtomicU64,
+    closed: AtomicBool,
+    /// Terminated connections. The order is only "look again".
+    clients: Roster<(), ()>,
+}
+
+impl Entrance {
+    pub fn new(routing: Arc<Routing>) -> Self {
+        Self { routing: ArcSwap::new(routing), revision: 0.into(), closed: false.into(), clients: Roster::default() }
+    }
+
+    pub fn reroute(&self, routing: Arc<Routing>) {
+        self.routing.store(routing);
+        self.revision.fetch_add(1, SeqCst);
+        self.tell_clients();
+    }
+
+    /// Asks its connections to finish what they have and take nothing new.
+    pub fn close(&self) {
+        self.closed.store(true, SeqCst);
+        self.tell_clients();
+    }
+
+    fn tell_clients(&self) {
+        self.clients.members().iter().for_each(|client| client.order(()));
+    }
+
+    pub(super) fn routing(&self) -> Arc<Routing> {
+        self.routing.load_full()
+    }
+
+    /// To be read before `routing`.
+    pub(super) fn revision(&self) -> u64 {
+        self.revision.load(SeqCst)
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.closed.load(SeqCst)
+    }
+
+    pub(super) fn follow(&self) -> Ticket<(), ()> {
+        self.clients.join(())
+    }
+}

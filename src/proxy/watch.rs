@@ -1,0 +1,335 @@
+//! A watch that carries on from another backend, in the same response, each event once and in order.
+//!
+//! This file decides when to move and what the client gets. `errand` opens the other watches that this takes, and
+//! `origin` connects both to real backends; the tests put a model in its place.
+
+mod errand;
+mod leg;
+mod origin;
+#[cfg(test)]
+mod tests;
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use self::errand::{Moved, Origin, Refused, Trip};
+use self::leg::Leg;
+pub use self::origin::{Plan, Served};
+use crate::k8s::watch::{self, Cursor, Encoding, EventKind, Item, Query, Verdict, Version};
+use crate::net::body::{Chunk, Cut, Polled, Source};
+use crate::telemetry::access::End;
+use crate::telemetry::metrics::WatchMove;
+use crate::upstream::Order;
+
+/// A watch whose backends fail it this often in a row, each within `SETTLED`, is not worth another move.
+const MOST_FALSE_STARTS: u8 = 4;
+const SETTLED: Duration = Duration::from_secs(10);
+/// Orders to leave come twice a second, so this allows for two fresh resume points.
+const MOST_FAILED_LEAVES: u8 = 12;
+/// A watch with an event this recent has a fresh resume point already.
+const BUSY: Duration = Duration::from_millis(500);
+
+pub struct Watch<O: Origin> {
+    origin: Rc<O>,
+    query: Query,
+    encoding: Option<Encoding>,
+    cursor: Cursor,
+    may_move: bool,
+    /// Absent once its backend has ended or failed it.
+    leg: Option<Leg<O::Body>>,
+    phase: Phase<O>,
+    /// A side watch, which yields a later resume point.
+    refresh: Option<LocalBoxFuture<'static, Option<Version>>>,
+    deadline: Option<Instant>,
+    /// Once it has moved, we end it on time ourselves: `timeoutSeconds` can only be rounded up.
+    timer: Option<Pin<Box<Sleep>>>,
+    last_event: Option<Instant>,
+    last_move: Option<Instant>,
+    false_starts: u8,
+    failed_leaves: u8,
+    /// Whether the leg is one that we opened.
+    moved: bool,
+    end: End,
+}
+
+enum Phase<O: Origin> {
+    Flowing,
+    /// The old leg, if there is one, waits: the resume point must stay where the new leg starts.
+    Moving(WatchMove, Option<Bytes>, LocalBoxFuture<'static, Result<Moved<O>, Refused>>),
+    /// The backend ended the watch, and a probe says whether it was well when it did.
+    Asking(Bytes, Chunk, LocalBoxFuture<'static, bool>),
+    /// Last bytes, and then the end.
+    Ending(Bytes, Result<Chunk, Cut>),
+}
+
+pub struct Terms {
+    pub query: Query,
+    pub encoding: Option<Encoding>,
+    pub bookmarks_added: bool,
+    pub may_move: bool,
+    pub started: Instant,
+}
+
+impl<O: Origin> Watch<O> {
+    pub fn new(origin: O, body: O::Body, terms: Terms) -> Self {
+        let Terms { query, encoding, bookmarks_added, may_move, started } = terms;
+        let mut cursor = Cursor::new(&query, bookmarks_added);
+        if encoding.is_none() {
+            cursor.advance(Item::Unparsed(Bytes::new()));
+        }
+        let watch = Self {
+            origin: Rc::new(origin),
+            query,
+            encoding,
+            cursor,
+            may_move,
+            leg: Some(Leg::new(body, encoding)),
+            phase: Phase::Flowing,
+            refresh: None,
+            deadline: query.timeout.map(|timeout| started + timeout),
+            timer: None,
+            last_event: None,
+            last_move: None,
+            false_starts: 0,
+            failed_leaves: 0,
+            moved: false,
+            end: End::Complete,
+        };
+        watch.origin.set_movable(watch.resume_point().is_some());
+        watch
+    }
+
+    /// Everything but passing events on. It runs also while the client is not reading.
+    fn attend(&mut self, cx: &mut Context<'_>) {
+        if let Poll::Ready(order) = self.origin.poll_order(cx) {
+            self.obey(order);
+        }
+        if let Some(Poll::Ready(bookmark)) = self.refresh.as_mut().map(|refresh| refresh.as_mut().poll(cx)) {
+            self.refresh = None;
+            bookmark.into_iter().for_each(|version| self.cursor.skip_to(version));
+        }
+        loop {
+            match &mut self.phase {
+                Phase::Flowing => break,
+                Phase::Ending(..) => return,
+                Phase::Moving(why, withheld, errand) => {
+                    let Poll::Ready(result) = errand.as_mut().poll(cx) else { break };
+                    let (why, withheld) = (*why, withheld.take());
+                    self.arrive(why, withheld, result);
+                }
+                Phase::Asking(unfinished, end, probe) => match probe.as_mut().poll(cx) {
+                    Poll::Pending => break,
+                    Poll::Ready(true) => {
+                        self.phase = Phase::Ending(std::mem::take(unfinished), Ok(std::mem::replace(end, Chunk::End)))
+                    }
+                    Poll::Ready(false) => self.recover(WatchMove::Leaving, None),
+                },
+            }
+        }
+        if self.timer.as_mut().is_some_and(|timer| timer.as_mut().poll(cx).is_ready()) {
+            self.finish(End::Complete);
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        let flowing = matches!(self.phase, Phase::Flowing);
+        match order {
+            _ if matches!(self.phase, Phase::Ending(..)) => {}
+            Order::Finish if self.cursor.is_between_events() => self.finish(End::Shutdown),
+            // Its connection is being closed too, but a client that is not reading would keep us from seeing that.
+            Order::Cut(backend, _) if backend == self.origin.backend() && self.leg.is_some() => {
+                self.leg = None;
+                if flowing {
+                    self.recover(WatchMove::Cut, None);
+                }
+            }
+            Order::Leave { from, or_end } if flowing && from == self.origin.backend() => {
+                let hopeless = self.failed_leaves >= MOST_FAILED_LEAVES;
+                if or_end && self.cursor.is_between_events() && (hopeless || self.resume_point().is_none()) {
+                    self.finish(End::WatchNotMoved);
+                } else {
+                    self.depart(WatchMove::Leaving, None, None);
+                }
+            }
+            Order::Rebalance(to) if flowing && to != self.origin.backend() => {
+                drop(self.depart(WatchMove::Rebalance, Some(to), None))
+            }
+            Order::Refresh { wake } if wake.is_some() || self.last_event.is_none_or(|event| event.elapsed() > BUSY) => {
+                self.refresh(wake);
+            }
+            _ => {}
+        }
+    }
+
+    fn refresh(&mut self, wake: Option<u64>) {
+        if let Some(trip) = self.trip().filter(|_| self.refresh.is_none() || wake.is_some()) {
+            self.refresh = Some(Box::pin(trip.refresh(wake)));
+        }
+    }
+
+    /// Starts a move, if one can be safe.
+    fn depart(&mut self, why: WatchMove, to: Option<u64>, withheld: Option<Bytes>) -> bool {
+        let Some(trip) = self.trip() else { return false };
+        self.timer = self.deadline.map(|deadline| Box::pin(sleep_until(deadline)));
+        self.phase = Phase::Moving(
+            why,
+            withheld,
+            Box::pin(trip.relocate(to, self.leg.is_none(), matches!(why, WatchMove::Cut))),
+        );
+        true
+    }
+
+    fn arrive(&mut self, why: WatchMove, withheld: Option<Bytes>, result: Result<Moved<O>, Refused>) {
+        self.phase = Phase::Flowing;
+        match result {
+            // A side watch may have carried the resume point further meanwhile, but only across no events.
+            Ok(Moved { leg, place }) => {
+                self.origin.settle(place, why);
+                self.cursor.resume(&self.query);
+                (self.leg, self.moved, self.failed_leaves, self.last_move) = (Some(leg), true, 0, Some(Instant::now()));
+            }
+            Err(refused) if self.leg.is_some() => {
+                self.failed_leaves = self.failed_leaves.saturating_add(matches!(why, WatchMove::Leaving).into());
+                if refused == Refused::Expired {
+                    self.refresh(None);
+                }
+            }
+            // It had a backend when it set out.
+            Err(Refused::Unavailable) if self.false_starts == 0 => self.recover(WatchMove::Cut, withheld),
+            Err(_) => self.give_up(withheld),
+        }
+    }
+
+    /// The leg is gone. `withheld` is an error for the client, if no other backend does better.
+    fn recover(&mut self, why: WatchMove, withheld: Option<Bytes>) {
+        self.leg = None;
+        let hasty = self.last_move.is_some_and(|moved| moved.elapsed() < SETTLED);
+        self.false_starts = if hasty { self.false_starts + 1 } else { 1 };
+        if self.false_starts > MOST_FALSE_STARTS || !self.depart(why, None, withheld.clone()) {
+            self.give_up(withheld);
+        }
+    }
+
+    fn give_up(&mut self, withheld: Option<Bytes>) {
+        match withheld {
+            Some(error) => self.phase = Phase::Ending(error, Ok(Chunk::End)),
+            None => self.finish(End::WatchNotMoved),
+        }
+    }
+
+    fn finish(&mut self, end: End) {
+        let clean = self.cursor.is_between_events();
+        (self.leg, self.refresh, self.end) = (None, None, if clean { end } else { End::BackendCut });
+        self.phase = Phase::Ending(Bytes::new(), if clean { Ok(Chunk::End) } else { Err(Cut) });
+        self.origin.ended(self.end);
+    }
+
+    /// What the client gets of an item.
+    fn take(&mut self, item: Item, is_first: bool) -> Option<Bytes> {
+        if let Item::Event(event, bytes) = &item
+            && event.kind == EventKind::Error
+            && is_first
+            && self.resume_point().is_some()
+            && (self.moved || watch::says_expired(bytes))
+        {
+            // A backend that restarted lately lacks history that the others have.
+            self.recover(WatchMove::Expired, (!self.moved).then(|| bytes.clone()));
+            return None;
+        }
+        let (could_move, is_event) = (self.resume_point().is_some(), matches!(item, Item::Event(..)));
+        let verdict = self.cursor.advance(item);
+        if could_move != self.resume_point().is_some() {
+            self.origin.set_movable(!could_move);
+        }
+        match verdict {
+            Verdict::Deliver(bytes) => {
+                if is_event {
+                    (self.last_event, self.false_starts) = (Some(Instant::now()), 0);
+                }
+                return Some(bytes);
+            }
+            Verdict::Hide => {}
+            Verdict::Break => self.finish(End::WatchNotMoved),
+        }
+        None
+    }
+
+    fn leg_ended(&mut self, unfinished: Bytes, end: Chunk) {
+        self.leg = None;
+        let due = self.deadline.is_some_and(|deadline| deadline < Instant::now() + Duration::from_millis(500));
+        self.phase = if unfinished.is_empty() && (due || self.resume_point().is_none()) {
+            Phase::Ending(unfinished, Ok(end))
+        } else {
+            let origin = self.origin.clone();
+            Phase::Asking(unfinished, end, Box::pin(async move { origin.is_well().await }))
+        };
+    }
+
+    fn resume_point(&self) -> Option<Version> {
+        self.cursor.resume_point().filter(|_| self.may_move)
+    }
+
+    fn trip(&self) -> Option<Trip<O>> {
+        Some(Trip {
+            origin: self.origin.clone(),
+            after: self.resume_point()?,
+            encoding: self.encoding?,
+            deadline: self.deadline,
+        })
+    }
+
+    pub fn is_between_events(&self) -> bool {
+        self.cursor.is_between_events()
+    }
+
+    pub fn ending(&self) -> End {
+        self.end
+    }
+}
+
+impl<O: Origin> Source for Watch<O> {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
+        loop {
+            self.attend(cx);
+            let leg = match (&mut self.phase, &mut self.leg) {
+                (Phase::Ending(last, _), _) if !last.is_empty() => {
+                    return Poll::Ready(Ok(Chunk::Data(std::mem::take(last))));
+                }
+                (Phase::Ending(_, end), _) => return Poll::Ready(std::mem::replace(end, Err(Cut))),
+                (Phase::Flowing, Some(leg)) => leg,
+                (_, leg) => {
+                    leg.iter_mut().for_each(|leg| leg.stall(cx));
+                    return Poll::Pending;
+                }
+            };
+            let is_first = leg.is_fresh();
+            match ready!(leg.poll_item(cx)) {
+                Ok(item) => {
+                    if let Some(bytes) = self.take(item, is_first) {
+                        return Poll::Ready(Ok(Chunk::Data(bytes)));
+                    }
+                }
+                Err(Ok(end)) => {
+                    let unfinished = leg.unfinished();
+                    self.leg_ended(unfinished, end);
+                }
+                Err(Err(Cut)) => self.recover(WatchMove::Cut, None),
+            }
+        }
+    }
+
+    fn is_end(&self) -> bool {
+        false
+    }
+
+    fn stall(&mut self, cx: &mut Context<'_>) {
+        self.attend(cx);
+        self.leg.iter_mut().for_each(|leg| leg.stall(cx));
+    }
+}

@@ -1,0 +1,90 @@
+//! The admin port: health, status and metrics, read-only, in plain HTTP.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Method, Response, StatusCode};
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+
+use super::door::Door;
+use super::page;
+use super::process::{Phase, Process};
+use super::status::Status;
+use crate::net::Task;
+
+/// A newer connection pushes out the oldest, so that stalled ones cannot keep a health check from its answer.
+const MOST_CONNECTIONS: usize = 64;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn serve(process: Rc<Process>, door: Rc<Door>) {
+    let mut open = Open(VecDeque::new());
+    loop {
+        let Ok(stream) = tokio::net::TcpStream::from_std(door.accept().await.0) else { continue };
+        let process = process.clone();
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(answer(&process, request.method(), request.uri().path())))
+        });
+        // One request a connection, so that after a handover no scraper stays with the old process.
+        let connection = Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            .max_buf_size(64 * 1024)
+            .serve_connection(TokioIo::new(stream), service);
+        open.0.retain(|task| !task.is_finished());
+        if open.0.len() >= MOST_CONNECTIONS {
+            open.0.pop_front();
+        }
+        open.0.push_back(Task::spawn(async { drop(tokio::time::timeout(PATIENCE, connection).await) }));
+        // Lets it be answered before a flood behind it pushes it out.
+        tokio::task::yield_now().await;
+    }
+}
+
+/// When the port closes, requests that it has accepted are still answered.
+struct Open(VecDeque<Task>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(Task::detach);
+    }
+}
+
+fn answer(process: &Process, method: &Method, path: &str) -> Response<String> {
+    const TEXT: &str = "text/plain; charset=utf-8";
+    let is_live_path = || process.config().admin.iter().flat_map(|admin| &admin.live_paths).any(|live| live == path);
+    let mut response = match path {
+        // HAProxy's health checks use OPTIONS unless told otherwise.
+        _ if !matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) => {
+            let mut response = plain(StatusCode::METHOD_NOT_ALLOWED, TEXT, "the admin port is read-only\n");
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, OPTIONS"));
+            response
+        }
+        _ if matches!(path, "/livez" | "/healthz") || is_live_path() => plain(StatusCode::OK, TEXT, "ok\n"),
+        "/readyz" if process.is_ready() => plain(StatusCode::OK, TEXT, "ok\n"),
+        "/readyz" if process.phase.get() == Phase::Stopping => {
+            plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
+        }
+        "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no backend is ready\n"),
+        "/status" => {
+            plain(StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(Status::of(process))))
+        }
+        "/metrics" => plain(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", Status::of(process).metrics()),
+        "/" => page::respond(&Status::of(process)),
+        _ => plain(StatusCode::NOT_FOUND, TEXT, "try /, /status, /metrics, /readyz or /livez\n"),
+    };
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+fn plain(status: StatusCode, content_type: &'static str, body: impl Into<String>) -> Response<String> {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

@@ -1,0 +1,217 @@
+//! The control socket: one line of JSON in, one out. The command and the process may be different versions.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use socket2::{Domain, SockAddr, Socket, Type};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+
+use super::process::Process;
+use super::status::Status;
+use super::{handover, reload};
+use crate::config::HostPort;
+use crate::net::Task;
+use crate::upstream::{Pool, Use};
+
+const REQUEST_BYTES: u64 = 16 * 1024;
+/// Longer than a handover may take.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
+const LISTED_HOLDERS: usize = 10;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "command")]
+pub enum Request {
+    /// Answered with a `Status`.
+    Status,
+    /// Answered with the warnings.
+    Reload,
+    /// Answered with the new process's id.
+    Handover { binary: Option<PathBuf> },
+    /// Answered with an `Occupancy`. Without `drained`, it only asks.
+    Backend { pool: String, backend: String, drained: Option<bool> },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Occupancy {
+    pub drained: bool,
+    /// Requests, streams and connections.
+    pub open: usize,
+    /// Who has the most of them.
+    pub holders: Vec<Holding>,
+    /// Whether the pool has a backend in service.
+    pub pool_ready: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Holding {
+    pub kind: Use,
+    pub client: IpAddr,
+    pub user: Option<String>,
+    pub count: usize,
+}
+
+/// Asks a running process.
+pub fn call<T: DeserializeOwned>(socket: &Path, request: &Request) -> Result<T, String> {
+    let exchange = || {
+        let mut stream = std::os::unix::net::UnixStream::connect(socket)?;
+        stream.set_read_timeout(Some(ANSWER_PATIENCE))?;
+        stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+        let mut line = String::new();
+        BufReader::new(stream).read_line(&mut line)?;
+        io::Result::Ok(serde_json::from_str(&line)?)
+    };
+    exchange().map_err(|error| {
+        let fix = match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                "\nfix: check that apilb runs, and with this control_socket"
+            }
+            io::ErrorKind::PermissionDenied => "\nfix: run this as root, or as the user that apilb runs as",
+            _ => "",
+        };
+        format!("no answer on {}: {error}{fix}", socket.display())
+    })?
+}
+
+/// Removes its file when dropped.
+pub(super) struct ControlSocket {
+    pub path: PathBuf,
+    listener: Rc<UnixListener>,
+    serving: Option<Task>,
+    owns_file: bool,
+}
+
+impl ControlSocket {
+    pub fn open(path: &Path, inherited: Option<(PathBuf, OwnedFd)>) -> Result<Self, String> {
+        let inherited = inherited.filter(|(theirs, _)| theirs == path).map(|(_, socket)| socket);
+        let owns_file = inherited.is_none();
+        let listener =
+            inherited.map_or_else(|| bind(path), Ok).and_then(|socket| UnixListener::from_std(socket.into()));
+        let listener = listener.map_err(|error| {
+            let fix = match error.kind() {
+                io::ErrorKind::AddrInUse => {
+                    "another apilb runs with it, or the path is no socket; use `apilb handover`, or another path"
+                }
+                _ => "choose a short path in a directory that exists and that apilb's user can write to",
+            };
+            format!("cannot open the control socket {}: {error}\nfix: {fix}", path.display())
+        })?;
+        Ok(Self { path: path.into(), listener: Rc::new(listener), serving: None, owns_file })
+    }
+
+    pub fn serve(&mut self, process: &Rc<Process>) {
+        let (listener, process) = (self.listener.clone(), process.clone());
+        self.owns_file = true;
+        self.serving = Some(Task::spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, _)) => drop(tokio::task::spawn_local(converse(process.clone(), stream))),
+                    Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+                }
+            }
+        }));
+    }
+
+    pub fn leave_to_successor(mut self) {
+        self.owns_file = false;
+    }
+}
+
+impl AsFd for ControlSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+}
+
+impl Drop for ControlSocket {
+    fn drop(&mut self) {
+        if self.owns_file {
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn bind(path: &Path) -> io::Result<OwnedFd> {
+    let is_socket = std::fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
+    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    // Left by a process that was killed.
+    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err_and(refused) {
+        std::fs::remove_file(path)?;
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    // The file takes the socket's mode, so there is no moment at which others can connect.
+    rustix::fs::fchmod(&socket, rustix::fs::Mode::from_raw_mode(0o600))?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    socket.listen(128)?;
+    Ok(socket.into())
+}
+
+async fn converse(process: Rc<Process>, mut stream: UnixStream) {
+    let mut line = String::new();
+    let mut reader = tokio::io::BufReader::new((&mut stream).take(REQUEST_BYTES));
+    if !matches!(tokio::time::timeout(Duration::from_secs(5), reader.read_line(&mut line)).await, Ok(Ok(1..))) {
+        return;
+    }
+    let result = match serde_json::from_str(&line) {
+        Ok(request) => answer(&process, request).await,
+        Err(error) => Err(format!("the running process does not know this request: {error}")),
+    };
+    let _ = stream.write_all(format!("{}\n", json!(result)).as_bytes()).await;
+}
+
+async fn answer(process: &Rc<Process>, request: Request) -> Result<Value, String> {
+    Ok(match request {
+        Request::Status => json!(Status::of(process)),
+        Request::Reload => json!(reload::reload(process).await?),
+        Request::Handover { binary } => json!(handover::hand_over(process, binary).await?),
+        Request::Backend { pool, backend, drained } => {
+            // A drain in the middle of a handover would be left behind.
+            let _changing = process.changing.lock().await;
+            if process.control.borrow().is_none() {
+                return Err("this process has just handed over; run the command again".into());
+            }
+            let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
+            let pool =
+                process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()))?;
+            json!(occupancy(
+                &pool,
+                &backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?,
+                drained
+            )?)
+        }
+    })
+}
+
+fn occupancy(pool: &Pool, target: &HostPort, drained: Option<bool>) -> Result<Occupancy, String> {
+    let backends = pool.named(target);
+    if backends.is_empty() && !pool.unresolved().contains(target) && !pool.drained().contains(target) {
+        let known: Vec<_> = pool.backends().iter().map(|backend| backend.address.to_string()).collect();
+        return Err(format!("pool {:?} has no backend {target}; its backends are: {}", pool.name, known.join(", ")));
+    }
+    drained.into_iter().for_each(|drained| pool.set_drained(target, drained));
+    let mut counts = BTreeMap::<_, usize>::new();
+    for holder in pool.holders().iter().map(|holder| &holder.about) {
+        if let Some(client) = holder.client.filter(|_| backends.iter().any(|backend| backend.id == holder.backend())) {
+            *counts.entry((holder.usage, client.ip(), holder.user.as_deref().map(str::to_owned))).or_default() += 1;
+        }
+    }
+    let mut holders: Vec<_> =
+        counts.into_iter().map(|((kind, client, user), count)| Holding { kind, client, user, count }).collect();
+    holders.sort_by_key(|holding| std::cmp::Reverse(holding.count));
+    holders.truncate(LISTED_HOLDERS);
+    Ok(Occupancy {
+        drained: backends.iter().any(|backend| backend.standing().drained) || pool.drained().contains(target),
+        open: backends.iter().map(|backend| backend.streams() + backend.open(Use::Request)).sum(),
+        holders,
+        pool_ready: pool.has_backend_in_service(),
+    })
+}

@@ -1,0 +1,113 @@
+//! Listening sockets, which outlive reloads and handovers.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockRef, Socket, Type};
+use tokio::net::TcpListener;
+
+use crate::net;
+use crate::telemetry::Throttle;
+
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+
+/// What makes a socket the same one in another configuration. It is part of the handover between versions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key {
+    pub address: SocketAddr,
+    /// With port 0, the address alone does not tell sockets apart.
+    pub owner: Option<String>,
+}
+
+pub struct Door {
+    pub key: Key,
+    /// As bound.
+    pub address: SocketAddr,
+    socket: TcpListener,
+}
+
+impl Key {
+    pub fn new(address: SocketAddr, owner: &str, index: usize) -> Self {
+        Self { address, owner: (address.port() == 0).then(|| format!("{owner}/{index}")) }
+    }
+}
+
+impl Door {
+    /// `[::]` takes IPv4 too, unless `others` has an IPv4 address with the same port.
+    pub fn bind(key: Key, others: &[SocketAddr]) -> io::Result<Self> {
+        let address = key.address;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        // Not SO_REUSEPORT: a port that is taken must fail, and never be shared in silence.
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(others.iter().any(|other| other.is_ipv4() && other.port() == address.port()))?;
+        }
+        if let Err(error) = socket.bind(&address.into()) {
+            if error.kind() != io::ErrorKind::AddrNotAvailable {
+                return Err(error);
+            }
+            if address.is_ipv4() { socket.set_freebind_v4(true) } else { socket.set_freebind_v6(true) }?;
+            socket.bind(&address.into())?;
+            tracing::warn!(%address, "this host does not hold the address yet; it is served once it does, as on a keepalived standby");
+        }
+        // Accepted sockets inherit it.
+        net::keep_alive(SockRef::from(&socket))?;
+        socket.listen(BACKLOG)?;
+        Self::adopt(key, socket.into())
+    }
+
+    pub fn adopt(key: Key, socket: OwnedFd) -> io::Result<Self> {
+        let socket = std::net::TcpListener::from(socket);
+        socket.set_nonblocking(true)?;
+        Ok(Self { key, address: socket.local_addr()?, socket: TcpListener::from_std(socket)? })
+    }
+
+    /// Never fails: an error passes, and the connections that wait are taken then.
+    pub async fn accept(&self) -> (TcpStream, SocketAddr) {
+        static WARNINGS: Throttle = Throttle::new();
+        loop {
+            match self.socket.accept().await.and_then(|(stream, peer)| Ok((stream.into_std()?, peer))) {
+                Ok(accepted) => return accepted,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if let Some(count) = WARNINGS.admit() {
+                        tracing::warn!(address = %self.address, %error, count, "cannot accept a connection; trying again");
+                    }
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    }
+
+    pub fn accept_now(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        let (stream, peer) = SockRef::from(&self.socket).accept()?;
+        stream.set_nonblocking(true)?;
+        Ok((stream.into(), peer.as_socket().ok_or(io::ErrorKind::InvalidData)?))
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// `ours` are the addresses that this process holds already.
+pub fn explain(error: &io::Error, address: SocketAddr, ours: &[SocketAddr]) -> String {
+    let fix = match error.kind() {
+        io::ErrorKind::AddrInUse if ours.iter().any(|ours| ours.port() == address.port()) => {
+            "this process holds that port on another address; changing between a wildcard and one address needs a restart"
+        }
+        io::ErrorKind::AddrInUse => {
+            "another program has that port, often the apiserver on the same host; listen on another port, such as 8443, \
+             or give each its own address (the apiserver's --bind-address)"
+        }
+        io::ErrorKind::PermissionDenied => "a port under 1024 needs the capability CAP_NET_BIND_SERVICE",
+        _ => "check the address",
+    };
+    format!("cannot listen on {address}: {error}\nfix: {fix}")
+}

@@ -1,0 +1,152 @@
+//! Reads the configuration again when told to, and its certificates when they change.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use sd_notify::NotifyState;
+use tokio::task::spawn_blocking;
+
+use super::process::{Phase, Process};
+use crate::config::Config;
+use crate::telemetry::handshakes;
+use crate::telemetry::metrics::Reload;
+
+const POLL: Duration = Duration::from_secs(1);
+const EXPIRY_REMINDER: Duration = Duration::from_secs(24 * 60 * 60);
+/// More than any certificate file may hold.
+const HASHED_BYTES: u64 = 8 << 20;
+
+/// Returns the new file's warnings. On an error, the old settings keep serving.
+pub async fn reload(process: &Rc<Process>) -> Result<Vec<String>, String> {
+    let _changing = process.changing.lock().await;
+    if process.phase.get() != Phase::Serving {
+        return Err("this process is stopping".into());
+    }
+    if let Ok(now) = NotifyState::monotonic_usec_now() {
+        let _ = sd_notify::notify(&[NotifyState::Reloading, now]);
+    }
+    let old = process.config();
+    let result = async {
+        let path = old.path.clone().ok_or("this process was started without a file")?;
+        let new = load(move || Config::load(&path)).await?;
+        refuse_restart_settings(&old, &new)?;
+        process.apply(new.clone(), Vec::new()).await?;
+        process.accept();
+        Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
+    };
+    let result: Result<_, String> = result.await;
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    note(process, result.is_ok());
+    match &result {
+        Ok(warnings) => {
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            // The apiserver's flags or RBAC may be what the operator has just mended.
+            process.pools().iter().flat_map(|pool| pool.backends()).for_each(|backend| backend.recheck());
+            tracing::info!("reloaded");
+        }
+        Err(error) => tracing::error!(error, "reload refused; the old settings keep serving"),
+    }
+    result
+}
+
+fn refuse_restart_settings(old: &Config, new: &Config) -> Result<(), String> {
+    let changes = [
+        ("workers", old.workers != new.workers),
+        ("control_socket", old.control_socket != new.control_socket),
+        ("log.format", old.log.format != new.log.format),
+    ];
+    let changed: Vec<_> = changes.into_iter().filter_map(|(key, changed)| changed.then_some(key)).collect();
+    if changed.is_empty() {
+        return Ok(());
+    }
+    Err(format!(
+        "a change of {} needs a restart\nfix: run `apilb handover`, which drops no connection",
+        changed.join(" and ")
+    ))
+}
+
+/// The chores of each second: certificates that changed or end soon, folded log lines, pools that have emptied.
+pub async fn keep_current(process: Rc<Process>) {
+    let mut files = Files::default();
+    let mut reminded: Option<(Instant, Vec<SystemTime>)> = None;
+    while process.phase.get() == Phase::Serving {
+        let certificates = process.config().certificates();
+        let ends: Vec<_> = certificates.iter().map(|certificate| certificate.not_after).collect();
+        if reminded.as_ref().is_none_or(|(when, known)| when.elapsed() >= EXPIRY_REMINDER || *known != ends) {
+            let warnings = certificates.iter().filter_map(|certificate| certificate.expiry_warning(SystemTime::now()));
+            warnings.for_each(|warning| tracing::warn!("{warning}"));
+            reminded = Some((Instant::now(), ends));
+        }
+        tokio::time::sleep(POLL).await;
+        handshakes::flush();
+        process.forget_empty_pools();
+        files.renew(&process).await;
+    }
+}
+
+/// Contents are compared, not dates, so that any way of replacing a file counts, a swapped symlink too.
+#[derive(Default)]
+struct Files {
+    seen: Option<u64>,
+    tried: Option<u64>,
+}
+
+impl Files {
+    async fn renew(&mut self, process: &Process) {
+        let _changing = process.changing.lock().await;
+        let config = process.config();
+        let Some(path) = config.path.clone().filter(|_| !config.files.is_empty()) else { return };
+        let hashed = config.clone();
+        let now = spawn_blocking(move || digest(&hashed.files)).await.ok();
+        // Files must rest for a round, since half a chain or bundle can be valid by itself.
+        if std::mem::replace(&mut self.seen, now) != now || self.tried == now {
+            return;
+        }
+        // The first round catches a change between the start and the first look, and is no news otherwise.
+        let is_news = std::mem::replace(&mut self.tried, now).is_some();
+        // From the text that runs: an edit to the file waits for a reload.
+        let renewed =
+            async { process.apply(load(move || Config::parse(&config.source, &path)).await?, Vec::new()).await };
+        match renewed.await {
+            Ok(()) if !is_news => {}
+            Ok(()) => {
+                note(process, true);
+                tracing::info!("certificates renewed");
+            }
+            Err(_) if process.phase.get() != Phase::Serving => {}
+            Err(error) => {
+                note(process, false);
+                tracing::warn!(
+                    error,
+                    "changed certificates cannot be used; the old ones keep serving until the files are whole"
+                );
+            }
+        }
+    }
+}
+
+fn digest(files: &[PathBuf]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for path in files {
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(HASHED_BYTES).read_to_end(&mut bytes));
+        (read.is_ok(), bytes).hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+/// On another thread, since a file system can hang and this one accepts connections.
+async fn load(
+    read: impl FnOnce() -> Result<Config, crate::config::Errors> + Send + 'static,
+) -> Result<Arc<Config>, String> {
+    spawn_blocking(read).await.map_err(|error| error.to_string())?.map(Arc::new).map_err(|errors| errors.to_string())
+}
+
+fn note(process: &Process, applied: bool) {
+    process.stale.set(!applied);
+    if applied { Reload::Applied } else { Reload::Refused }.count();
+}

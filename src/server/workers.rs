@@ -1,0 +1,94 @@
+//! The threads that carry traffic, and the limits on what they are given.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use crate::config::Limits;
+use crate::net::descriptors::{self, Use};
+use crate::proxy::{self, Arrival, Entrance, Tally};
+use crate::telemetry::Throttle;
+use crate::telemetry::metrics::Overload;
+use crate::upstream::connections;
+
+pub struct Workers {
+    workers: Vec<Worker>,
+    handshakes: Arc<AtomicUsize>,
+}
+
+struct Worker {
+    /// Bounded by the limit on handshakes.
+    queue: UnboundedSender<Arrival>,
+    connections: Arc<AtomicUsize>,
+    runtime: Handle,
+}
+
+impl Workers {
+    pub fn start(count: usize) -> io::Result<Self> {
+        Ok(Self { workers: (0..count).map(Worker::start).collect::<io::Result<_>>()?, handshakes: Arc::default() })
+    }
+
+    /// Gives a connection to the worker that has the fewest, or resets it at a limit.
+    pub fn assign(&self, stream: TcpStream, peer: SocketAddr, entrance: &Arc<Entrance>, limits: &Limits) {
+        static WARNINGS: Throttle = Throttle::new();
+        let (limit, fix) = if self.connections() >= limits.connections {
+            (Overload::Connections, "raise limits.connections")
+        } else if self.handshakes.load(Relaxed) >= limits.handshakes {
+            (Overload::Handshakes, "raise limits.handshakes")
+        } else if !descriptors::may_keep(&stream, Use::Client) {
+            (Overload::Descriptors, "raise the limit on open files (LimitNOFILE under systemd)")
+        } else {
+            if let Some(worker) = self.workers.iter().min_by_key(|worker| worker.connections.load(Relaxed)) {
+                let (connection, handshake) = (Tally::new(&worker.connections), Tally::new(&self.handshakes));
+                let _ = worker.queue.send(Arrival { stream, peer, entrance: entrance.clone(), connection, handshake });
+            }
+            return;
+        };
+        limit.count();
+        let _ = socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+        if let Some(count) = WARNINGS.admit() {
+            tracing::warn!(client = %peer, limit = limit.as_str(), count, fix, "refusing connections at a limit");
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.workers.iter().map(|worker| worker.connections.load(Relaxed)).sum()
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.workers.iter().map(|worker| worker.runtime.metrics().num_alive_tasks()).sum()
+    }
+}
+
+impl Worker {
+    fn start(number: usize) -> io::Result<Self> {
+        let (queue, arrivals) = unbounded_channel();
+        let (report, started) = mpsc::channel();
+        std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || match super::runtime() {
+            Ok(runtime) => {
+                let _ = report.send(Ok(runtime.handle().clone()));
+                runtime.block_on(work(arrivals));
+            }
+            Err(error) => drop(report.send(Err(error))),
+        })?;
+        Ok(Self { queue, connections: Arc::default(), runtime: started.recv().map_err(io::Error::other)?? })
+    }
+}
+
+async fn work(mut arrivals: UnboundedReceiver<Arrival>) {
+    let mut sweeps = tokio::time::interval(Duration::from_secs(1));
+    loop {
+        tokio::select! {
+            arrival = arrivals.recv() => match arrival {
+                Some(arrival) => drop(tokio::task::spawn_local(proxy::serve(arrival))),
+                None => return,
+            },
+            _ = sweeps.tick() => connections::sweep(),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The access log: a line for each request and each passthrough connection, written when it ends.
+//!
+//! No query, header or proxied path is ever written, since any of them can hold a token.
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use arc_swap::ArcSwapOption;
+use serde::{Serialize, Serializer};
+
+use super::log;
+use crate::config::{AccessLog, LogFormat};
+
+static DESTINATION: ArcSwapOption<Destination> = ArcSwapOption::const_empty();
+
+pub struct Destination(Option<Arc<File>>);
+
+#[derive(Serialize)]
+pub struct Entry<'a> {
+    pub client: SocketAddr,
+    pub listener: &'a str,
+    pub sni: Option<&'a str>,
+    pub class: &'a str,
+    #[serde(flatten)]
+    pub request: Option<Request<'a>>,
+    pub backend: Option<SocketAddr>,
+    #[serde(rename = "duration_ms", serialize_with = "milliseconds")]
+    pub duration: Duration,
+    /// Sent to the client.
+    pub bytes: u64,
+    pub end: End,
+}
+
+#[derive(Serialize)]
+pub struct Request<'a> {
+    /// Known only for a client certificate: the apiserver alone knows whose a token is.
+    pub user: Option<&'a str>,
+    pub auth: Option<Auth>,
+    pub method: &'a str,
+    pub verb: &'a str,
+    pub group: Option<&'a str>,
+    pub resource: Option<&'a str>,
+    pub subresource: Option<&'a str>,
+    pub namespace: Option<&'a str>,
+    pub name: Option<&'a str>,
+    /// Only where the path names no resource.
+    pub path: Option<&'a str>,
+    pub status: Option<u16>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Auth {
+    Anonymous,
+    Token,
+    Certificate,
+}
+
+/// Why a response or a connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Complete,
+    ClientClosed,
+    BackendCut,
+    BackendSilent,
+    BackendRemoved,
+    NoBackend,
+    /// A watch had to leave its backend, and no move was provably safe.
+    WatchNotMoved,
+    Idle,
+    Shutdown,
+}
+
+/// Opens the file anew, so that a reload follows a rotation.
+pub fn open(setting: &AccessLog) -> io::Result<Option<Destination>> {
+    Ok(match setting {
+        AccessLog::Off => None,
+        AccessLog::Stderr => Some(Destination(None)),
+        AccessLog::File(path) => {
+            let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path);
+            let file = file.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
+            Some(Destination(Some(Arc::new(file))))
+        }
+    })
+}
+
+pub fn set(destination: Option<Destination>) {
+    DESTINATION.store(destination.map(Arc::new));
+}
+
+pub fn is_on() -> bool {
+    DESTINATION.load().is_some()
+}
+
+pub fn write(entry: &Entry<'_>) {
+    let Some(destination) = &*DESTINATION.load() else { return };
+    let Ok(serde_json::Value::Object(mut fields)) = serde_json::to_value(entry) else { return };
+    fields.retain(|_, value| !value.is_null());
+    let now = humantime::format_rfc3339_micros(SystemTime::now());
+    let line = match log::format() {
+        LogFormat::Text => {
+            fields.iter().fold(format!("{now}  INFO access"), |line, (name, value)| format!("{line} {name}={value}"))
+        }
+        LogFormat::Json => {
+            let head = [("timestamp", now.to_string()), ("level", "INFO".into()), ("message", "access".into())];
+            fields.extend(head.map(|(name, value)| (name.to_owned(), value.into())));
+            serde_json::Value::Object(fields).to_string()
+        }
+    };
+    log::write(&line, destination.0.clone());
+}
+
+fn milliseconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_micros() as f64 / 1000.0)
+}

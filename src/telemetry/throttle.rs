@@ -1,0 +1,25 @@
+//! Keeps a warning that traffic can trigger from flooding the log.
+
+use std::time::{Duration, Instant};
+
+use crate::net::Guarded;
+
+const INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Throttle(Guarded<(Option<Instant>, u64)>);
+
+impl Throttle {
+    pub const fn new() -> Self {
+        Self(Guarded::new((None, 0)))
+    }
+
+    /// When it is time to log: how often this happened since the last time, this one included.
+    pub fn admit(&self) -> Option<u64> {
+        let (logged, count) = &mut *self.0.lock();
+        *count += 1;
+        logged.is_none_or(|logged| logged.elapsed() >= INTERVAL).then(|| {
+            *logged = Some(Instant::now());
+            std::mem::take(count)
+        })
+    }
+}

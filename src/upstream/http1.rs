@@ -1,0 +1,121 @@
+//! HTTP/1.1 connections to backends.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::task::Poll;
+use std::time::Instant;
+
+use http::header::{CONTENT_LENGTH, COOKIE, HOST, TRANSFER_ENCODING};
+use http::{HeaderMap, HeaderValue, Request, Response, Version};
+use hyper::client::conn::http1::{Builder, SendRequest};
+use hyper_util::rt::TokioIo;
+
+use super::connections::{IDLE, Shelf};
+use super::http2::RESPONSE_HEADER_BYTES;
+use super::{Backend, Holder, Pool, Tls, Upload};
+use crate::failure::Failure;
+use crate::net::body::{ForHyper, Inbound, Source};
+
+/// Beyond these, a burst's connections are closed when their requests end.
+const MOST_IDLE: usize = 128;
+
+type Sender = SendRequest<ForHyper<Upload>>;
+
+/// Goes back to its shelf when dropped, if it got a response.
+pub struct Connection {
+    sender: Option<Sender>,
+    home: Weak<Shelf>,
+    answered: bool,
+}
+
+#[derive(Default)]
+pub struct Idle(RefCell<Vec<(Instant, Sender)>>);
+
+impl Connection {
+    pub(super) async fn start(
+        pool: &Pool,
+        backend: &Backend,
+        stream: Tls,
+        home: Option<&Rc<Shelf>>,
+    ) -> hyper::Result<Self> {
+        let (sender, connection) = Builder::new()
+            .title_case_headers(true)
+            .max_headers(4096)
+            .max_buf_size(RESPONSE_HEADER_BYTES)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let ticket = pool.roster.join(Holder::pooled(backend));
+        tokio::task::spawn_local(async move {
+            let mut connection = pin!(connection.with_upgrades());
+            // Errors reach the request that they concern.
+            poll_fn(|cx| {
+                if ticket.poll_order(cx).is_ready() { Poll::Ready(()) } else { connection.as_mut().poll(cx).map(drop) }
+            })
+            .await;
+        });
+        Ok(Self { sender: Some(sender), home: home.map_or_else(Weak::new, Rc::downgrade), answered: false })
+    }
+
+    pub(super) async fn send(&mut self, mut request: Request<Upload>) -> Result<Response<Inbound>, Failure> {
+        translate(&mut request);
+        let sender = self.sender.as_mut().ok_or(Failure::NotTaken)?;
+        let response = sender.try_send_request(request.map(ForHyper::new)).await.map_err(|error| {
+            if error.message().is_some() { Failure::NotTaken } else { Failure::broken(error.error()) }
+        })?;
+        self.answered = true;
+        Ok(response.map(Inbound::http1))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // hyper closes it, and never calls it ready, if the response was not read to its end.
+        if let (true, Some(shelf), Some(sender)) = (self.answered, self.home.upgrade(), self.sender.take()) {
+            let mut idle = shelf.http1.0.borrow_mut();
+            if idle.len() < MOST_IDLE {
+                idle.push((Instant::now(), sender));
+            }
+        }
+    }
+}
+
+impl Idle {
+    /// The latest, so that the others grow old and close.
+    pub(super) fn take(&self, home: &Rc<Shelf>) -> Option<Connection> {
+        let mut idle = self.0.borrow_mut();
+        let latest = idle.iter().rposition(|(_, sender)| sender.is_ready())?;
+        Some(Connection { sender: Some(idle.remove(latest).1), home: Rc::downgrade(home), answered: false })
+    }
+
+    pub(super) fn sweep(&self) {
+        self.0.borrow_mut().retain(|(since, sender)| !sender.is_closed() && since.elapsed() < IDLE);
+    }
+}
+
+fn translate(request: &mut Request<Upload>) {
+    let uri = std::mem::take(request.uri_mut()).into_parts();
+    *request.uri_mut() = uri.path_and_query.map(Into::into).unwrap_or_default();
+    *request.version_mut() = Version::HTTP_11;
+    let has_body = !request.body().is_end();
+    let headers = request.headers_mut();
+    if let Some(host) = uri.authority.and_then(|authority| HeaderValue::from_str(authority.as_str()).ok()) {
+        headers.insert(HOST, host);
+    }
+    // Left to itself, hyper takes a GET of unknown length to have no body.
+    if has_body && !headers.contains_key(CONTENT_LENGTH) {
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+    join_cookies(headers);
+}
+
+/// HTTP/2 may split them, and HTTP/1.1 wants one line.
+fn join_cookies(headers: &mut HeaderMap) {
+    let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(&b"; "[..]))
+    {
+        headers.insert(COOKIE, joined);
+    }
+}

@@ -1,0 +1,150 @@
+//! HTTP/2 connections to backends, which many clients share.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use h2::client::SendRequest;
+use h2::{Ping, PingPong, Reason};
+use http::{Request, Response, Version};
+use tokio::time::{sleep, timeout};
+
+use super::connections::IDLE;
+use super::{Backend, Holder, Pool, State, Tls, Upload};
+use crate::failure::Failure;
+use crate::net::body::{Inbound, Source};
+use crate::net::sender::{Piece, Sender};
+use crate::net::{Batched, Task};
+
+pub const RESPONSE_HEADER_BYTES: usize = (1 << 20) + (64 << 10);
+/// What one stalled reader can make us hold.
+const STREAM_WINDOW: u32 = 512 * 1024;
+/// The most that the protocol allows, so that stalled streams can never use it up and stop the others.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+/// For a backend that sets no limit, or a very high one.
+const MOST_STREAMS: usize = 250;
+/// These pings find one dead connection to a backend that is well. A silent backend is for the probes to find.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    sender: SendRequest<Piece>,
+    open: Cell<usize>,
+    idle_since: Cell<Instant>,
+}
+
+/// One of a connection's streams, which is free again when this is dropped.
+pub struct Slot {
+    connection: Rc<Connection>,
+    sender: Option<SendRequest<Piece>>,
+}
+
+impl Connection {
+    pub(super) async fn start(pool: &Pool, backend: &Arc<Backend>, stream: Tls) -> Result<Rc<Self>, h2::Error> {
+        let stream = Batched::new(stream);
+        let (sender, mut connection) = h2::client::Builder::new()
+            .initial_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_header_list_size(RESPONSE_HEADER_BYTES as u32)
+            .enable_push(false)
+            // Clients may cancel any number of watches, and frames that were on their way then are no offence.
+            .max_concurrent_reset_streams(4 * MOST_STREAMS)
+            .max_local_error_reset_streams(None)
+            .handshake(stream.clone())
+            .await?;
+        let mut pings = connection.ping_pong().ok_or(Reason::INTERNAL_ERROR)?;
+        let mut driver = Box::pin(poll_fn(move |cx| {
+            let result = Pin::new(&mut connection).poll(cx);
+            // After a failed write, the read side still has whatever the backend said last, and then fails too.
+            let _ = stream.poll_send(cx);
+            result
+        }));
+        // The answer comes after the backend's settings, so the stream limit is known before the first request.
+        tokio::select! {
+            biased;
+            pong = pings.ping(Ping::opaque()) => drop(pong?),
+            ended = &mut driver => return Err(ended.err().unwrap_or(Reason::CONNECT_ERROR.into())),
+        }
+        let (ticket, backend) = (pool.roster.join(Holder::pooled(backend)), backend.clone());
+        tokio::task::spawn_local(async move {
+            tokio::select! {
+                biased;
+                _ = driver => {}
+                _ = poll_fn(|cx| ticket.poll_order(cx)) => {}
+                () = gone_quiet(pings, &backend) => {}
+            }
+            backend.suspect();
+        });
+        Ok(Rc::new(Self { sender, open: Cell::new(0), idle_since: Cell::new(Instant::now()) }))
+    }
+
+    /// None when the connection is full or closing.
+    pub(super) fn slot(self: &Rc<Self>) -> Option<Slot> {
+        if self.open.get() >= self.sender.current_max_send_streams().clamp(1, MOST_STREAMS) {
+            return None;
+        }
+        let sender = self.usable_sender()?;
+        self.open.update(|open| open + 1);
+        Some(Slot { connection: self.clone(), sender: Some(sender) })
+    }
+
+    pub(super) fn is_worth_keeping(&self) -> bool {
+        self.usable_sender().is_some() && (self.open.get() > 0 || self.idle_since.get().elapsed() < IDLE)
+    }
+
+    /// A fresh clone has no stream of its own to wait for, so it is ready unless the connection is closing.
+    fn usable_sender(&self) -> Option<SendRequest<Piece>> {
+        let mut sender = self.sender.clone();
+        matches!(sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(()))).then_some(sender)
+    }
+}
+
+async fn gone_quiet(mut pings: PingPong, backend: &Backend) {
+    loop {
+        sleep(PING_INTERVAL).await;
+        let mut pong = std::pin::pin!(pings.ping(Ping::opaque()));
+        while timeout(PING_INTERVAL, &mut pong).await.is_err() {
+            let standing = backend.standing();
+            if standing.probed == State::Ready && standing.since.elapsed() > PING_INTERVAL {
+                return;
+            }
+        }
+    }
+}
+
+impl Slot {
+    /// The task sends what is left of the request's body.
+    pub(super) async fn send(
+        &mut self,
+        request: Request<Upload>,
+    ) -> Result<(Response<Inbound>, Option<Task>), Failure> {
+        let (mut head, mut body) = request.into_parts();
+        head.version = Version::HTTP_2;
+        let mut sender = self.sender.take().ok_or(Failure::NotTaken)?;
+        let (response, stream) =
+            sender.send_request(Request::from_parts(head, ()), body.is_end()).map_err(|_| Failure::NotTaken)?;
+        drop(sender);
+        let upload = (!body.is_end()).then(|| {
+            let mut sender = Sender::new(stream);
+            Task::spawn(poll_fn(move |cx| sender.poll_send(cx, &mut body)))
+        });
+        let response = response.await.map_err(|error| {
+            // h2 gives a GOAWAY only to the streams past the last one that the backend took.
+            let ignored = error.is_remote() && (error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM));
+            if ignored { Failure::NotTaken } else { Failure::broken(&error) }
+        })?;
+        Ok((response.map(Inbound::http2), upload))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.connection.open.update(|open| open - 1);
+        if self.connection.open.get() == 0 {
+            self.connection.idle_since.set(Instant::now());
+        }
+    }
+}

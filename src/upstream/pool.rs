@@ -1,0 +1,261 @@
+//! A pool: backends that can stand in for each other. It keeps its identity, and they theirs, across reloads.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, Guard};
+use tokio::sync::Notify;
+
+use super::backend::Standing;
+use super::settings::Settings;
+use super::tokens::Tokens;
+use super::{Addresses, Backend, Holder, Order, State, Trust};
+use crate::config::{self, HostPort, Timeouts};
+use crate::net::{Guarded, Member, Roster};
+
+/// Moves after a crash: quick enough that nobody notices, and no faster than clients would come back by themselves.
+const MOVE_SPACING: Duration = Duration::from_micros(500);
+
+pub struct Pool {
+    pub name: Arc<str>,
+    pub tokens: Tokens,
+    settings: ArcSwap<Settings>,
+    trust: ArcSwap<Trust>,
+    /// Rises whenever `settings` or `trust` changes.
+    revision: AtomicU64,
+    /// Removed backends stay until they are empty. The lock also makes a choice and its count one step.
+    pub(super) backends: Guarded<Vec<Arc<Backend>>>,
+    pub(super) roster: Roster<Holder, Order>,
+    /// Told of each change of a backend's standing.
+    pub(super) changed: Notify,
+    /// What the front-proxy check has warned of, so that it does so once.
+    pub(super) warned: Guarded<HashSet<String>>,
+    layout: Guarded<Layout>,
+    next_move: Guarded<Instant>,
+}
+
+/// What the list of backends is made from, besides the configuration.
+#[derive(Default)]
+struct Layout {
+    addresses: Addresses,
+    drained: HashSet<HostPort>,
+    /// The pool is no longer in the configuration.
+    closed: bool,
+}
+
+impl Pool {
+    pub fn new(config: Arc<config::Pool>, timeouts: Timeouts) -> Self {
+        Self {
+            name: config.name.clone(),
+            tokens: Tokens::new(),
+            settings: ArcSwap::from_pointee(Settings::new(config, timeouts, Vec::new(), None)),
+            trust: ArcSwap::default(),
+            revision: AtomicU64::new(0),
+            backends: Guarded::default(),
+            roster: Roster::default(),
+            changed: Notify::new(),
+            warned: Guarded::default(),
+            layout: Guarded::default(),
+            next_move: Guarded::new(Instant::now()),
+        }
+    }
+
+    pub fn configure(&self, config: Arc<config::Pool>, timeouts: Timeouts, own: Vec<SocketAddr>, found: &Addresses) {
+        let previous = self.settings.load_full();
+        let settings = Arc::new(Settings::new(config, timeouts, own, Some(&previous)));
+        self.settings.store(settings.clone());
+        self.revision.fetch_add(1, SeqCst);
+        self.layout.lock().closed = false;
+        self.learn(found);
+        if !Arc::ptr_eq(&settings.dialers, &previous.dialers) {
+            self.backends().iter().for_each(|backend| backend.suspect());
+        }
+        let front_proxy = |settings: &Settings| {
+            settings.config.front_proxy.as_ref().map(|front| front.key_pair.certified.cert.clone())
+        };
+        if front_proxy(&settings) != front_proxy(&previous) || settings.config.terminated != previous.config.terminated
+        {
+            self.backends().iter().for_each(|backend| backend.doubt());
+        }
+    }
+
+    pub fn close(&self) {
+        self.layout.lock().closed = true;
+        self.arrange();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.layout.lock().closed
+    }
+
+    /// Takes new answers for names. A name that has none keeps its last good one.
+    pub(super) fn learn(&self, found: &Addresses) {
+        let mut layout = self.layout.lock();
+        let names = &self.settings().config.backends;
+        layout.addresses.extend(found.iter().map(|(name, addresses)| (name.clone(), addresses.clone())));
+        layout.addresses.retain(|name, _| names.iter().any(|backend| backend.address == *name));
+        drop(layout);
+        self.arrange();
+    }
+
+    /// Configured names that have never had an address.
+    pub fn unresolved(&self) -> Vec<HostPort> {
+        let (layout, settings) = (self.layout.lock(), self.settings());
+        let names = settings.config.backends.iter().map(|backend| &backend.address);
+        names.filter(|name| !layout.closed && !layout.addresses.contains_key(name)).cloned().collect()
+    }
+
+    /// Takes a backend's configured name or one of its addresses.
+    pub fn set_drained(&self, target: &HostPort, drained: bool) {
+        if drained {
+            self.layout.lock().drained.insert(target.clone());
+        } else {
+            let named = self.named(target);
+            let covers = |entry: &HostPort| entry == target || named.iter().any(|backend| answers_to(backend, entry));
+            self.layout.lock().drained.retain(|entry| !covers(entry));
+        }
+        self.arrange();
+    }
+
+    pub fn drained(&self) -> Vec<HostPort> {
+        self.layout.lock().drained.iter().cloned().collect()
+    }
+
+    pub fn named(&self, target: &HostPort) -> Vec<Arc<Backend>> {
+        self.backends().into_iter().filter(|backend| answers_to(backend, target)).collect()
+    }
+
+    /// Brings the list of backends in line with the configuration and the layout.
+    fn arrange(&self) {
+        let (layout, settings) = (self.layout.lock(), self.settings());
+        let mut backends = self.backends();
+        let mut current = HashSet::new();
+        for entry in settings.config.backends.iter().filter(|_| !layout.closed) {
+            for address in layout.addresses.get(&entry.address).into_iter().flatten() {
+                let known =
+                    backends.iter().find(|known| known.address == *address && known.name == entry.address).cloned();
+                let backend = known.clone().unwrap_or_else(|| Arc::new(Backend::new(entry.address.clone(), *address)));
+                let drained = entry.drain || layout.drained.iter().any(|target| answers_to(&backend, target));
+                self.update(&backend, |standing| {
+                    (standing.weight, standing.backup) = (entry.weight, entry.backup);
+                    (standing.drained, standing.removed) = (drained, None);
+                });
+                current.insert(backend.id);
+                backends.extend(known.is_none().then_some(backend));
+            }
+        }
+        *self.backends.lock() = backends.clone();
+        for backend in backends.iter().filter(|backend| !current.contains(&backend.id)) {
+            self.update(backend, |standing| standing.removed = standing.removed.or(Some(Instant::now())));
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// The one way to change a standing, so that each change of state is logged and announced.
+    pub(super) fn update(&self, backend: &Backend, change: impl FnOnce(&mut Standing)) {
+        let has_elder = self.backends.lock().iter().any(|other| {
+            let other = other.standing.lock();
+            other.is_in_service() && other.since.elapsed() > Duration::from_secs(1)
+        });
+        let mut standing = backend.standing.lock();
+        let (state, probed, verdict) = (standing.state(), standing.probed, standing.verdict.clone());
+        change(&mut standing);
+        if standing.probed != probed {
+            standing.since = Instant::now();
+        }
+        if standing.state() != state {
+            standing.returned = (standing.is_in_service() && has_elder).then(Instant::now);
+            let (pool, now, reason) = (&*self.name, standing.state().as_str(), standing.explanation());
+            if standing.is_in_service() || standing.is_withdrawn() {
+                tracing::info!(pool, backend = %backend.address, state = now, reason, "backend state");
+            } else {
+                tracing::warn!(pool, backend = %backend.address, state = now, reason, "backend state");
+            }
+        }
+        if standing.state() != state || standing.probed != probed || standing.verdict != verdict {
+            drop(standing);
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        self.backends.lock().clone()
+    }
+
+    pub fn holders(&self) -> Vec<Arc<Member<Holder, Order>>> {
+        self.roster.members()
+    }
+
+    pub fn has_backend_in_service(&self) -> bool {
+        self.backends.lock().iter().any(|backend| backend.is_in_service())
+    }
+
+    /// Waits for a condition on the backends' standings.
+    pub async fn until(&self, condition: impl Fn() -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if condition() {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    /// Waits until this backend is silent while another is ready. When none is, the probes may be what is broken.
+    pub async fn lost(&self, backend: &Backend) {
+        self.until(|| backend.probed() == State::Unreachable && self.has_backend_in_service()).await;
+    }
+
+    /// How long a watch that has lost its backend waits for its turn to move.
+    pub fn move_delay(&self) -> Duration {
+        let (now, mut next) = (Instant::now(), self.next_move.lock());
+        *next = now.max(*next) + MOVE_SPACING;
+        *next - now - MOVE_SPACING
+    }
+
+    pub fn config(&self) -> Arc<config::Pool> {
+        self.settings().config.clone()
+    }
+
+    pub fn carries_certificate_users(&self) -> bool {
+        self.settings().carries_certificate_users()
+    }
+
+    pub(super) fn settings(&self) -> Guard<Arc<Settings>> {
+        self.settings.load()
+    }
+
+    pub fn trust(&self) -> Arc<Trust> {
+        self.trust.load_full()
+    }
+
+    pub(super) fn set_trust(&self, trust: Trust) {
+        if **self.trust.load() != trust {
+            self.trust.store(Arc::new(trust));
+            self.revision.fetch_add(1, SeqCst);
+        }
+    }
+
+    /// To be read before `config` and `trust`: what is derived from them holds while this stays the same.
+    pub fn revision(&self) -> u64 {
+        self.revision.load(SeqCst)
+    }
+}
+
+impl Standing {
+    pub fn explanation(&self) -> &str {
+        match self {
+            Self { removed: Some(_), .. } => "no longer in the pool",
+            Self { drained: true, .. } => "drained by the operator",
+            _ => &self.reason,
+        }
+    }
+}
+
+fn answers_to(backend: &Backend, target: &HostPort) -> bool {
+    let by_address = target.host == config::Host::Ip(backend.address.ip()) && target.port == backend.address.port();
+    by_address || backend.name == *target
+}

@@ -1,0 +1,68 @@
+//! A pool's configuration, with the TLS clients that are built from it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+
+use super::dial::Dialer;
+use crate::config::{self, HostPort, Timeouts};
+
+const HTTP1: &[&[u8]] = &[b"http/1.1"];
+const EITHER: &[&[u8]] = &[b"h2", b"http/1.1"];
+
+pub struct Settings {
+    pub config: Arc<config::Pool>,
+    pub timeouts: Timeouts,
+    /// Our own listeners, which a name must not lead back to.
+    pub own: Vec<SocketAddr>,
+    /// The same `Arc` for as long as connections made with it stay valid.
+    pub dialers: Arc<Dialers>,
+}
+
+pub struct Dialers {
+    pub plain: Versions,
+    pub front_proxy: Option<Versions>,
+    pub probe: Versions,
+}
+
+pub struct Versions {
+    pub http1: Dialer,
+    pub either: Dialer,
+}
+
+impl Settings {
+    pub fn new(config: Arc<config::Pool>, timeouts: Timeouts, own: Vec<SocketAddr>, previous: Option<&Self>) -> Self {
+        let dialers = match previous {
+            Some(previous) if same_credentials(&previous.config, &config) => previous.dialers.clone(),
+            _ => {
+                let versions = |identity| Versions {
+                    http1: Dialer::new(config.ca.as_ref(), identity, HTTP1),
+                    either: Dialer::new(config.ca.as_ref(), identity, EITHER),
+                };
+                Arc::new(Dialers {
+                    plain: versions(None),
+                    front_proxy: config.front_proxy.as_ref().map(|front_proxy| versions(Some(&front_proxy.key_pair))),
+                    probe: versions(config.health.key_pair.as_ref()),
+                })
+            }
+        };
+        Self { config, timeouts, own, dialers }
+    }
+
+    pub fn server_name(&self, backend: &HostPort) -> ServerName<'static> {
+        self.config.server_name.clone().unwrap_or_else(|| backend.server_name())
+    }
+
+    /// Whether certificate users can arrive, so that backends need the front-proxy check.
+    pub fn carries_certificate_users(&self) -> bool {
+        self.config.terminated && self.config.front_proxy.is_some()
+    }
+}
+
+fn same_credentials(a: &config::Pool, b: &config::Pool) -> bool {
+    a.ca == b.ca
+        && a.server_name == b.server_name
+        && a.front_proxy.as_ref().map(|front| &front.key_pair) == b.front_proxy.as_ref().map(|front| &front.key_pair)
+        && (&a.health.key_pair, a.health.scheme, a.health.port) == (&b.health.key_pair, b.health.scheme, b.health.port)
+}
