@@ -1,1 +1,105 @@
-//! demo
+//! The real proxy before three stand-in apiservers, all on loopback and in one process.
+//!
+//! The stand-ins share one store in memory, as apiservers share etcd. They know enough of Kubernetes for real kubectl
+//! to work with the pod `box` and with ConfigMaps. They run no programs and open no connections.
+
+mod api;
+mod auth;
+mod discovery;
+mod exec;
+mod files;
+mod pki;
+mod pod;
+mod port_forward;
+mod protobuf;
+mod read;
+mod reply;
+mod resource;
+mod selector;
+mod stand_in;
+mod store;
+mod upgrade;
+mod watch;
+mod write;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::runtime::Runtime;
+
+use self::auth::Authenticator;
+use self::files::Files;
+use self::pki::Pki;
+use self::stand_in::StandIn;
+use self::store::Store;
+use crate::config::{self, Config, Mode};
+use crate::server::{Server, StartError};
+use crate::tls::{self, KeyPair, LoadError, MinVersion};
+
+const STAND_INS: u16 = 3;
+
+pub struct Options {
+    /// 0 asks for a free port, here and in `admin_port`.
+    pub port: u16,
+    pub admin_port: u16,
+    pub mode: Mode,
+}
+
+pub struct Demo {
+    pub address: SocketAddr,
+    pub admin: SocketAddr,
+    pub stand_ins: Vec<SocketAddr>,
+    pub token: String,
+    pub files: Files,
+    server: Server,
+    runtime: Runtime,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot write the demo's files: {0}\nfix: set TMPDIR to a folder that you can write to")]
+    Files(io::Error),
+    #[error("cannot make the demo's certificates: {0}")]
+    Pki(#[from] rcgen::Error),
+    #[error("cannot use the demo's certificates: {0}")]
+    Load(#[from] LoadError),
+    #[error("cannot start the stand-in apiservers on 127.0.0.1: {0}")]
+    StandIns(io::Error),
+    #[error(transparent)]
+    Config(#[from] config::Errors),
+    #[error(transparent)]
+    Proxy(#[from] StartError),
+}
+
+impl Demo {
+    pub fn start(options: Options) -> Result<Self, Error> {
+        let pki = Pki::generate()?;
+        let runtime = Runtime::new().map_err(Error::StandIns)?;
+        let stand_ins = start_stand_ins(&pki, &runtime)?;
+
+        let files = Files::create(&pki, &options, &stand_ins).map_err(Error::Files)?;
+        let server = Server::start(Config::load(&files.config())?)?;
+        let (address, admin) = (server.listeners()[0].1, server.admin()[0]);
+        files.write_kubeconfig(address, &pki.token).map_err(Error::Files)?;
+        Ok(Self { address, admin, stand_ins, token: pki.token, files, server, runtime })
+    }
+
+    /// Serves until a signal stops the proxy, then removes the files.
+    pub fn wait(self) {
+        self.server.wait();
+        self.runtime.shutdown_background();
+    }
+}
+
+fn start_stand_ins(pki: &Pki, runtime: &Runtime) -> Result<Vec<SocketAddr>, Error> {
+    let _inside = runtime.enter();
+    let serving = KeyPair::parse(pki.serving.cert.as_bytes(), pki.serving.key.as_bytes())?;
+    let tls = tls::server_config(&serving, None, MinVersion::default());
+    let authenticator = Arc::new(Authenticator::new(pki)?);
+    let store = Arc::new(Store::with(resource::seeds(pki)));
+    (1..=STAND_INS)
+        .map(|number| StandIn { number, tls: tls.clone(), authenticator: authenticator.clone(), store: store.clone() })
+        .map(|stand_in| stand_in.spawn().map_err(Error::StandIns))
+        .collect()
+}

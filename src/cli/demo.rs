@@ -1,11 +1,116 @@
-//! `apilb demo`.
+//! `apilb demo`: the real proxy before three stand-in apiservers.
 
-use super::Exit;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::{Exit, output};
+use crate::config::{LogFormat, Mode};
+use crate::demo::{Demo, Options};
+use crate::telemetry;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The proxy's port on 127.0.0.1 [default: a free one]
+    #[arg(long, default_value_t = 0, hide_default_value = true)]
+    port: u16,
+    /// The admin pages' port on 127.0.0.1 [default: a free one]
+    #[arg(long, value_name = "PORT", default_value_t = 0, hide_default_value = true)]
+    admin_port: u16,
+    /// Relay TLS to the stand-ins, and do not terminate it
+    #[arg(long)]
+    passthrough: bool,
+    /// Print the addresses and files as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> Exit {
-    eprintln!("error: this command is not built yet");
-    Exit::Usage
+pub fn run(args: Args) -> Exit {
+    telemetry::log::init(LogFormat::Text, tracing::Level::WARN);
+    let mode = if args.passthrough { Mode::Passthrough } else { Mode::Terminate };
+    let demo = match Demo::start(Options { port: args.port, admin_port: args.admin_port, mode }) {
+        Ok(demo) => demo,
+        Err(error) => {
+            eprintln!("error: {error}");
+            return Exit::Failed;
+        }
+    };
+    let report = Report::of(&demo);
+    if args.json {
+        output(format_args!("{}\n", serde_json::to_string(&report).expect("the demo's paths are UTF-8")));
+    } else {
+        output(report.text());
+    }
+    demo.wait();
+    Exit::Success
+}
+
+#[derive(Serialize)]
+struct Report {
+    server: String,
+    admin: String,
+    stand_ins: Vec<SocketAddr>,
+    directory: PathBuf,
+    kubeconfig: PathBuf,
+    config: PathBuf,
+    ca: PathBuf,
+    token: String,
+}
+
+impl Report {
+    fn of(demo: &Demo) -> Self {
+        Self {
+            server: format!("https://{}", demo.address),
+            admin: format!("http://{}", demo.admin),
+            stand_ins: demo.stand_ins.clone(),
+            directory: demo.files.directory().into(),
+            kubeconfig: demo.files.kubeconfig(),
+            config: demo.files.config(),
+            ca: demo.files.ca(),
+            token: demo.token.clone(),
+        }
+    }
+
+    fn text(&self) -> String {
+        let Self { server, admin, .. } = self;
+        let stand_ins: Vec<_> = self.stand_ins.iter().map(SocketAddr::to_string).collect();
+        let (first, stand_ins) = (&stand_ins[0], stand_ins.join(", "));
+        let apilb = word(Path::new(&std::env::args_os().next().unwrap_or_else(|| "apilb".into())));
+        let (kubeconfig, config, ca) = (word(&self.kubeconfig), word(&self.config), word(&self.ca));
+        format!(
+            "apilb is serving before three stand-in apiservers. The proxy is real; the backends are not Kubernetes.
+
+  server      {server}
+  admin page  {admin}
+  stand-ins   {stand_ins}
+  kubeconfig  {kubeconfig}
+
+In another terminal, try:
+
+  curl -i --cacert {ca} {server}/version
+  export KUBECONFIG={kubeconfig}
+  kubectl auth whoami
+  kubectl get pods
+  kubectl exec box -- echo hello
+  kubectl create configmap hello --from-literal=from=demo
+  kubectl get configmaps --watch
+  {apilb} status --config {config}
+  {apilb} drain api/{first} --config {config}
+  {apilb} doctor --kubeconfig {kubeconfig}
+
+Ctrl-C stops the demo and removes its files.
+"
+        )
+    }
+}
+
+/// A path as one word of a shell command.
+fn word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c)) {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }

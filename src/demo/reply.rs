@@ -1,0 +1,73 @@
+//! Responses: whole ones, streamed ones, and failures as Kubernetes Status objects.
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+use http_body::Frame;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use serde_json::{Value, json};
+
+pub type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub type Answer = Result<Response, Status>;
+
+pub const JSON: &str = "application/json";
+pub const TEXT: &str = "text/plain; charset=utf-8";
+
+pub fn json(code: StatusCode, value: &Value) -> Response {
+    let mut response = whole(JSON, format!("{value}\n"));
+    *response.status_mut() = code;
+    response
+}
+
+pub fn whole(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    typed(content_type, Response::new(Full::new(body.into()).boxed_unsync()))
+}
+
+pub fn stream(content_type: &'static str, pieces: impl Stream<Item = Bytes> + Send + 'static) -> Response {
+    typed(content_type, Response::new(StreamBody::new(pieces.map(|piece| Ok(Frame::data(piece)))).boxed_unsync()))
+}
+
+fn typed(content_type: &'static str, mut response: Response) -> Response {
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+#[derive(Debug)]
+pub struct Status {
+    pub code: StatusCode,
+    reason: &'static str,
+    message: String,
+}
+
+impl Status {
+    pub fn new(code: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { code, reason, message: message.into() }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NotFound", message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "code": self.code.as_u16(), "reason": self.reason, "message": self.message,
+        })
+    }
+
+    pub fn into_response(self) -> Response {
+        json(self.code, &self.to_json())
+    }
+}

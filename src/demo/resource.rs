@@ -1,0 +1,111 @@
+//! The kinds of object that the stand-ins hold, the objects that they start with, and how each looks in a Table.
+
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use super::auth;
+use super::pki::{FRONT_PROXY_NAME, Pki};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Resource {
+    ConfigMaps,
+    Namespaces,
+    Pods,
+}
+
+impl Resource {
+    pub const ALL: [Self; 3] = [Self::ConfigMaps, Self::Namespaces, Self::Pods];
+
+    pub fn named(plural: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|resource| resource.plural() == plural)
+    }
+
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::ConfigMaps => "configmaps",
+            Self::Namespaces => "namespaces",
+            Self::Pods => "pods",
+        }
+    }
+
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::ConfigMaps => "ConfigMap",
+            Self::Namespaces => "Namespace",
+            Self::Pods => "Pod",
+        }
+    }
+
+    /// What `kubectl get` asks for and prints.
+    pub fn table<'a>(self, version: u64, objects: impl IntoIterator<Item = &'a Value>) -> Value {
+        let middle = if self == Self::ConfigMaps { "Data" } else { "Status" };
+        let columns = [("Name", "name"), (middle, ""), ("Age", "")]
+            .map(|(name, format)| json!({ "name": name, "type": "string", "format": format }));
+        let row = |object: &Value| {
+            let metadata = &object["metadata"];
+            let entries = |field: &str| object[field].as_object().map_or(0, serde_json::Map::len);
+            let middle = match self {
+                Self::ConfigMaps => json!((entries("data") + entries("binaryData")).to_string()),
+                Self::Namespaces | Self::Pods => object["status"]["phase"].clone(),
+            };
+            json!({
+                "cells": [metadata["name"], middle, age(metadata)],
+                "object": { "kind": "PartialObjectMetadata", "apiVersion": "meta.k8s.io/v1", "metadata": metadata },
+            })
+        };
+        json!({
+            "kind": "Table", "apiVersion": "meta.k8s.io/v1", "metadata": { "resourceVersion": version.to_string() },
+            "columnDefinitions": columns, "rows": objects.into_iter().map(row).collect::<Value>(),
+        })
+    }
+}
+
+fn age(metadata: &Value) -> String {
+    let created = metadata["creationTimestamp"].as_str().and_then(|text| humantime::parse_rfc3339(text).ok());
+    match created.and_then(|time| SystemTime::now().duration_since(time).ok()).unwrap_or_default().as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds => format!("{}h", seconds / 3600),
+    }
+}
+
+/// Where an object is. A Namespace's own namespace is empty.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub resource: Resource,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(resource: Resource, namespace: &str, name: &str) -> Self {
+        Self { resource, namespace: namespace.into(), name: name.into() }
+    }
+}
+
+pub fn seeds(pki: &Pki) -> Vec<(Key, Value)> {
+    let namespace = |name| (Key::new(Resource::Namespaces, "", name), json!({ "status": { "phase": "Active" } }));
+    let pod = json!({
+        "metadata": { "labels": { "app": "box" } },
+        "spec": { "containers": [{ "name": "box", "image": "stand-in", "ports": [{ "containerPort": 8080 }] }] },
+        "status": { "phase": "Running", "conditions": [{ "type": "Ready", "status": "True" }] },
+    });
+    let list = |item: &str| json!([item]).to_string();
+    let authentication = json!({ "data": {
+        "client-ca-file": pki.ca,
+        "requestheader-client-ca-file": pki.front_proxy_ca,
+        "requestheader-allowed-names": list(FRONT_PROXY_NAME),
+        "requestheader-username-headers": list(auth::USER_HEADER),
+        "requestheader-uid-headers": list(auth::UID_HEADER),
+        "requestheader-group-headers": list(auth::GROUP_HEADER),
+        "requestheader-extra-headers-prefix": list(auth::EXTRA_PREFIX),
+    }});
+    vec![
+        namespace("default"),
+        namespace("kube-system"),
+        (Key::new(Resource::Pods, "default", "box"), pod),
+        (Key::new(Resource::ConfigMaps, "default", "kube-root-ca.crt"), json!({ "data": { "ca.crt": pki.ca } })),
+        (Key::new(Resource::ConfigMaps, "kube-system", "extension-apiserver-authentication"), authentication),
+    ]
+}
