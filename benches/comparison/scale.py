@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from .proxies import Proxy
-from .rig import LARGE, PATIENCE, SMALL, Backend, Rig, Server, Unfinished, print_head, print_row, rounded
+from .rig import LARGE, LARGE_MIB, PATIENCE, SMALL, Backend, Rig, Server, Unfinished, print_head, print_row, rounded
 
 CLIENTS, RATE_EACH = 10, 100
+BULK_MIB_A_SECOND = 100
 FEW, MANY = 1000, 10_000
 BURST = 5000
 
@@ -25,21 +26,17 @@ def latency(rig: Rig) -> None:
 
     columns = ("Direct p50, µs", "Direct p99, µs", "Added p50, µs", "Added p99, µs")
     print_head(f"{CLIENTS * RATE_EACH:,} GETs of 2 KiB a second", "Through", *columns)
-    for label, beside_bulk in (("alone", False), ("beside a bulk transfer", True)):
+    for label, beside_bulk in (("alone", False), (f"beside {BULK_MIB_A_SECOND} MiB/s of lists", True)):
         rows(rig, label, rig.terminating, partial(trial, beside_bulk))
 
 
 def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, float]:
     log, count = rig.folder / "latency.log", 6 * CLIENTS * RATE_EACH // rig.shrink
     log.write_text("")
-    # Clients start a millisecond apart, and each may have many requests open: a slow answer delays no later request.
-    pace = (
-        f"--clients={CLIENTS}",
-        "--rate=1",
-        "--rate-period=1ms",
-        f"--rps={RATE_EACH}",
-        "--max-concurrent-streams=100",
-    )
+    # A client may have 20 requests open, so only a stall of 200 ms holds back the requests behind it.
+    clients = (f"--clients={CLIENTS}", "--max-concurrent-streams=20")
+    rig.h2load(server, SMALL, 2000, *clients)  # Opens the connections to the backend.
+    pace = (*clients, "--rate=1", "--rate-period=1ms", f"--rps={RATE_EACH}")
     with bulk_transfer(rig, server) if beside_bulk else contextlib.nullcontext():
         rig.h2load(server, SMALL, count, *pace, f"--log-file={log}")
     requests = sorted(tuple(map(int, line.split())) for line in log.read_text().splitlines())
@@ -50,10 +47,9 @@ def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, flo
 
 @contextlib.contextmanager
 def bulk_transfer(rig: Rig, server: Server) -> Iterator[None]:
-    """One more client fetches 4 MiB lists as fast as it can."""
-    with subprocess.Popen(
-        rig.h2load_command(server, LARGE, f"--duration={PATIENCE}"), stdout=subprocess.DEVNULL
-    ) as bulk:
+    """One more client fetches 4 MiB lists. Its rate is fixed too, so that each load balancer carries the same load."""
+    command = rig.h2load_command(server, LARGE, f"--duration={PATIENCE}", f"--rps={BULK_MIB_A_SECOND / LARGE_MIB}")
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as bulk:
         try:
             yield
             if bulk.poll() is not None:
