@@ -1,6 +1,7 @@
 //! Tests that drive the `apilb` binary from outside, a module a topic.
 
 mod access_log;
+mod demo;
 mod drain;
 mod endurance;
 mod exec_streams;
