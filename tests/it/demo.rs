@@ -173,7 +173,7 @@ async fn websocket_exec_runs_no_real_program() {
 async fn doctor_finds_nothing_wrong() {
     let demo = Demo::start(&[]).await;
     let outcome = Files::default().apilb(&["doctor", "--kubeconfig", &demo.report.kubeconfig, "--pod", "box"]).await;
-    assert!(outcome.success().says("port-forward"));
+    assert!(outcome.success().says("exec WebSocket"));
 }
 
 async fn create(client: &Client, name: &str, labels: Value) {
