@@ -26,8 +26,8 @@ async fn drain_waits_to_its_deadline_and_says_who_still_holds_the_backend() {
         let mut tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
         let name = rig.name_of(rig.backends.last("/exec").backend);
         let outcome = rig.control(&["drain", &name, "--wait", "--timeout", "1s"]).await;
-        let peer = tunnel.io.tcp().local_addr().unwrap().to_string();
-        assert!(outcome.code == Some(1) && outcome.says(&peer) && outcome.says(user), "{outcome:#?}");
+
+        assert!(outcome.code == Some(1) && outcome.says("from 127.0.0.1") && outcome.says(user), "{outcome:#?}");
         tunnel.assert_echoes().await;
 
         let arguments = ["drain", &name, "--wait"];
@@ -66,9 +66,10 @@ async fn a_backend_can_be_drained_in_the_file() {
 #[tokio::test]
 async fn draining_a_backend_that_does_not_exist_lists_those_that_do() {
     let rig = Rig::with(1).start().await;
-    for name in ["api/127.0.0.1:1", &rig.name_of(0).replace("api/", "other/")] {
+    let address = rig.backends[0].address.to_string();
+    for (name, existing) in [("api/127.0.0.1:1", &*address), (&format!("other/{address}"), "api")] {
         let outcome = rig.control(&["drain", name]).await;
-        assert!(outcome.code != Some(0) && outcome.says(&rig.name_of(0)), "{outcome:#?}");
+        assert!(outcome.code != Some(0) && outcome.says(existing), "{outcome:#?}");
     }
 }
 

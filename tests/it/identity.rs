@@ -106,14 +106,14 @@ async fn an_invalid_certificate_gets_401_with_the_cause_unless_a_token_comes_wit
     let mut without_intermediate = admin().issue_by(&pki().ca.intermediate("lower"));
     without_intermediate.chain.truncate(1);
     let invalid = [
-        (admin().issue_by(&Ca::new("another CA")), "another CA"),
-        (admin().issue_by(&Ca::new("kubernetes")), "certificate"),
-        (admin().self_signed(), "certificate"),
-        (without_intermediate, "lower"),
-        (pki().front_proxy.clone(), "front-proxy-ca"),
+        (admin().issue_by(&Ca::new("another CA")), "unknown_authority"),
+        (admin().issue_by(&Ca::new("kubernetes")), "unknown_authority"),
+        (admin().self_signed(), "unknown_authority"),
+        (without_intermediate, "unknown_authority"),
+        (pki().front_proxy.clone(), "unknown_authority"),
         (admin().expired().issue(), "expired"),
-        (admin().not_yet_valid().issue(), "valid"),
-        (admin().usage(&[ServerAuth]).issue(), "client"),
+        (admin().not_yet_valid().issue(), "not_yet_valid"),
+        (admin().usage(&[ServerAuth]).issue(), "wrong_usage"),
         (Spec::nameless().group("system:masters").issue(), "name"),
         (admin().common_name("").issue(), "name"),
     ];

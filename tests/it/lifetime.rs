@@ -37,10 +37,10 @@ async fn a_backend_that_is_the_listener_itself_is_refused() {
 #[tokio::test]
 async fn a_standby_starts_with_a_warning_on_an_address_that_it_does_not_hold_yet() {
     let plan = Rig::with(1).unset("admin").set("listeners.api.address", "192.0.2.10:6443");
-    if !can_unshare("--net") {
-        return skip("this user may not make a network namespace");
+    if !can_unshare("--net", &["ip", "link"]) {
+        return skip("this needs a network namespace, and the ip command");
     }
-    let rig = plan.under(&["unshare", "--map-root-user", "--net"], "true").start_unready().await;
+    let rig = plan.under(&["unshare", "--map-root-user", "--net"], "ip link set lo up").start_unready().await;
     assert_eq!(rig.address("api").to_string(), "192.0.2.10:6443");
     rig.logged(&["192.0.2.10", "WARN"]).await;
 }

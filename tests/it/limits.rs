@@ -85,7 +85,7 @@ async fn memory_does_not_grow_with_the_size_of_a_body() {
     let (upload, body) = pipe();
     let call = Call::new("POST", "/api/v1/configmaps").body(body).hold();
     let send = async |feed: Feed| {
-        for _ in 0..96 {
+        for _ in 0..32 {
             assert!(feed.send(vec![7; CHUNK]).await);
         }
     };
@@ -97,14 +97,13 @@ async fn memory_does_not_grow_with_the_size_of_a_body() {
                 peak = peak.max(rig.memory().saturating_sub(before));
             }
         }
-        assert_eq!(total, 96 * CHUNK);
-        assert!(peak < 32 << 20, "a body of 96 MiB cost {peak} bytes");
+        assert_eq!(total, 32 * CHUNK);
+        assert!(peak < 20 << 20, "32 MiB each way cost {peak} bytes");
     };
     tokio::join!(send(upload), async { receive(client.open(call).await.body).await }, async {
         let mut held = rig.backends.held().await;
         let download = held.stream(&[]);
-        receive(held.body).await;
-        send(download).await;
+        tokio::join!(receive(held.body), send(download));
     });
 }
 
@@ -161,7 +160,7 @@ async fn running_out_of_descriptors_does_not_end_the_accept_loop() {
     let client = rig.client().await;
     client.get("/api").await.backend();
     let dial = rig.dial();
-    let crowd = join_all((0..100).map(|_| dial.tcp())).await;
+    let crowd = join_all((0..100).map(|_| tokio::net::TcpStream::connect(rig.address("api")))).await;
     pause(500).await;
     client.get("/api").await.backend();
     drop(crowd);

@@ -54,11 +54,11 @@ async fn open_streams_and_backend_states_are_gauges() {
     let rig = Rig::with(2).start().await;
     let client = rig.client().await;
     let open = (client.stream(PODS).await, client.stream(PODS).await, rig.dial().tunnel(exec::EXEC).await);
-    expect(&rig, &["_watches{"], 2.0).await;
-    expect(&rig, &["_tunnels{"], 1.0).await;
+    expect(&rig, &["apilb_backend_open", r#"kind="watch""#], 2.0).await;
+    expect(&rig, &["apilb_backend_open", r#"kind="tunnel""#], 1.0).await;
     drop(open);
-    expect(&rig, &["_watches{"], 0.0).await;
-    expect(&rig, &["_tunnels{"], 0.0).await;
+    expect(&rig, &["apilb_backend_open", r#"kind="watch""#], 0.0).await;
+    expect(&rig, &["apilb_backend_open", r#"kind="tunnel""#], 0.0).await;
 
     rig.set_readyz(0, Readyz::Failing).await;
     expect(&rig, &["apilb_backend_state", &rig.backends[0].address.to_string(), r#"state="unready""#], 1.0).await;

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 fn with_hosts(plan: Plan, hosts: &str) -> Option<Plan> {
-    if !can_unshare("--mount") {
+    if !can_unshare("--mount", &["mount", "--bind", "/etc/hosts", "/etc/hosts"]) {
         skip("this user may not make a mount namespace");
         return None;
     }

@@ -77,9 +77,9 @@ pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or("a test"));
 }
 
-/// Whether this user may make a namespace of this kind, such as `--net`.
-pub fn can_unshare(kind: &str) -> bool {
-    let attempt = std::process::Command::new("unshare").args(["--map-root-user", kind, "true"]).output();
+/// Whether this user may make a namespace of this kind, such as `--net`, and run `command` in it.
+pub fn can_unshare(kind: &str, command: &[&str]) -> bool {
+    let attempt = std::process::Command::new("unshare").args(["--map-root-user", kind]).args(command).output();
     attempt.is_ok_and(|output| output.status.success())
 }
 

@@ -100,7 +100,9 @@ pub async fn echoing_exec(dial: &super::Dial) -> Wire {
     wire.send(dial.upgrade_request("POST", EXEC, "SPDY/3.1", "X-Stream-Protocol-Version: v4.channel.k8s.io\r\n")).await;
     assert_eq!(wire.head().await.status(), 101);
     let mut spdy = Spdy::default();
-    let streams = [spdy.open_stream(1, "error"), spdy.open_stream(3, "stdout")].concat();
+    let streams =
+        [spdy.open_stream(1, "error"), spdy.open_stream(3, "stdout"), spdy.accept_stream(1), spdy.accept_stream(3)]
+            .concat();
     wire.send(&streams).await;
     wire.exactly(streams.len()).await;
     wire

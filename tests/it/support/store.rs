@@ -93,7 +93,7 @@ pub fn watch(mock: &Arc<Mock>, seen: &Seen) -> Response<Body> {
             let state = changes.iter().filter(|change| change.resource == resource && change.revision <= sent);
             let state: BTreeMap<_, _> = state.map(|change| (&change.name, change.revision)).collect();
             due.extend(state.iter().map(|(name, revision)| encoder.event("ADDED", name, *revision)));
-            due.extend(initial_events.then(|| encoder.event("BOOKMARK", "", sent)));
+            due.extend(initial_events.then(|| end_of_initial_events(sent)));
         }
         let mut bookmark_due = false;
         loop {
@@ -162,6 +162,13 @@ impl Encoder {
 pub fn json_event(kind: &str, name: &str, version: impl std::fmt::Display) -> String {
     let metadata = json!({"name": name, "resourceVersion": version.to_string()});
     format!("{{\"type\":\"{kind}\",\"object\":{{\"kind\":\"Pod\",\"apiVersion\":\"v1\",\"metadata\":{metadata}}}}}\n")
+}
+
+/// In JSON only.
+fn end_of_initial_events(revision: u64) -> Vec<u8> {
+    let metadata =
+        json!({"resourceVersion": revision.to_string(), "annotations": {"k8s.io/initial-events-end": "true"}});
+    format!("{}\n", json!({"type": "BOOKMARK", "object": {"kind": "Pod", "metadata": metadata}})).into()
 }
 
 pub fn protobuf_event(kind: &str, name: &str, revision: u64) -> Vec<u8> {

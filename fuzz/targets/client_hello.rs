@@ -1,0 +1,18 @@
+//! A ClientHello means the same however it arrives, and its name is fit for routing.
+#![no_main]
+
+use apilb::internals::{HelloParser, Parsed};
+use apilb_fuzz::Input;
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let Some(Input { piece, bytes, .. }) = Input::of(data) else { return };
+    let whole = HelloParser::default().parse(bytes);
+
+    let mut parser = HelloParser::default();
+    let mut steps = (piece..bytes.len()).step_by(piece).chain([bytes.len()]).map(|end| parser.parse(&bytes[..end]));
+    assert_eq!(steps.find(|parsed| *parsed != Parsed::Incomplete).unwrap_or(Parsed::Incomplete), whole);
+
+    if let Parsed::Hello(hello) = whole {
+        assert!(!hello.sni.unwrap_or_default().contains(|c: char| c.is_ascii_uppercase()));
+    }
+});

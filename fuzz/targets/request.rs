@@ -1,0 +1,24 @@
+//! Any request is classified without a panic, and a resumed watch is the same watch from the version asked for.
+#![no_main]
+
+use apilb::internals::request::Kind;
+use apilb::internals::watch::{Query, Version};
+use http::{Method, Uri};
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let Ok(uri) = Uri::try_from(data) else { return };
+    let class = Kind::of(&Method::GET, &uri, false).class;
+    assert!(!Kind::of(&Method::POST, &uri, false).is_plain_read());
+    if !uri.path().starts_with('/') {
+        return;
+    }
+    if let Some(marked) = Query::of(&uri).with_bookmarks(&uri) {
+        assert!(Query::of(&marked).wants_bookmarks);
+    }
+    if let Some(resumed) = Query::resumed(&uri, Version(7), None) {
+        assert_eq!(resumed.path(), uri.path());
+        assert!(Kind::of(&Method::GET, &resumed, false).class == class);
+        let cursor = apilb::internals::watch::Cursor::new(&Query::of(&resumed), false);
+        assert_eq!(cursor.resume_point(), Some(Version(7)));
+    }
+});
