@@ -1,11 +1,68 @@
-//! `apilb status`.
+//! `apilb status`: the status page's facts, for a terminal.
 
-use super::Exit;
+use std::fmt::{self, Display};
+use std::time::SystemTime;
+
+use super::control::Target;
+use super::{Exit, output};
+use crate::server::control::Request;
+use crate::server::overview::{Cell, Overview, Table};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+}
 
-pub fn run(_: Args) -> Exit {
-    eprintln!("error: this command is not built yet");
-    Exit::Usage
+pub fn run(Args { target }: Args) -> Exit {
+    let text = match target.json {
+        // Passed on as it comes, since the process may be a newer version with more to say.
+        true => target.call(&Request::Status).map(|status: serde_json::Value| format!("{status:#}\n")),
+        false => target.call(&Request::Status).map(|status| Text(Overview::of(&status, SystemTime::now())).to_string()),
+    };
+    text.map(output).err().unwrap_or(Exit::Success)
+}
+
+struct Text(Overview);
+
+impl Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(overview) = self;
+        writeln!(f, "apilb is {}\n{}", overview.headline, overview.summary)?;
+        overview.alerts.iter().try_for_each(|alert| writeln!(f, "warning: {alert}"))?;
+        overview.tables.iter().try_for_each(|each| table(f, each))?;
+        writeln!(f, "\nRecent handshake failures{}", if overview.failures.is_empty() { ": none" } else { "" })?;
+        for failure in &overview.failures {
+            writeln!(
+                f,
+                "  {}: {}\n    {}\n    fix: {}",
+                failure.cause, failure.circumstances, failure.message, failure.fix
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn table(f: &mut fmt::Formatter<'_>, table: &Table) -> fmt::Result {
+    let width = |column: usize| {
+        let cells = table.rows.iter().map(|row| row.cells[column].to_string().chars().count());
+        cells.fold(table.columns[column].len(), usize::max)
+    };
+    let widths: Vec<_> = (0..table.columns.len()).map(width).collect();
+    let line = |f: &mut fmt::Formatter<'_>, texts: Vec<String>| {
+        let padded = texts.iter().zip(&widths).enumerate().map(|(column, (text, &width))| {
+            match table.rows.first().map(|row| &row.cells[column]) {
+                Some(Cell::Count(_)) => format!("  {text:>width$}"),
+                _ => format!("  {text:<width$}"),
+            }
+        });
+        writeln!(f, "{}", padded.collect::<String>().trim_end())
+    };
+    writeln!(f, "\n{}", table.title)?;
+    line(f, table.columns.iter().map(|column| column.to_uppercase()).collect())?;
+    for row in &table.rows {
+        line(f, row.cells.iter().map(Cell::to_string).collect())?;
+        row.remark.iter().try_for_each(|remark| writeln!(f, "    {remark}"))?;
+    }
+    Ok(())
 }

@@ -107,7 +107,9 @@ async fn a_health_port_keeps_its_path() {
 #[tokio::test]
 async fn no_door_opens_without_the_flag() {
     let map = |entries: &str| {
-        format!("map $ssl_preread_server_name $to {{\n{entries} }} server {{ listen 443; ssl_preread on; proxy_pass $to; }}")
+        format!(
+            "map $ssl_preread_server_name $to {{\n{entries} }} server {{ listen 443; ssl_preread on; proxy_pass $to; }}"
+        )
     };
     let tls = |bind: &str| format!("listen api\nbind :443 ssl crt server.pem {bind}\nserver a 192.0.2.11:6443 ssl\n");
     let by_name = "frontend f\nbind :443\nuse_backend api if { req.ssl_sni a.test }\n";

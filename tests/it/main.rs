@@ -23,6 +23,7 @@ mod rotation;
 mod routing;
 mod sharing;
 mod silence;
+mod status;
 mod support;
 mod upgrades;
 mod watches;

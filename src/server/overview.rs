@@ -1,0 +1,223 @@
+//! A [`Status`] put into words and tables. The status page and `apilb status` each lay this out, so they agree.
+
+use std::time::SystemTime;
+
+use super::status::{BackendStatus, FrontProxy, ListenerStatus, PoolStatus, Status};
+use crate::config::Mode;
+use crate::telemetry::handshakes::RecentFailure;
+use crate::text::printable;
+use crate::tls::CertificateInfo;
+use crate::upstream::State;
+
+/// Longer than any sentence of ours, with a peer's longest name in it.
+const LONGEST_TEXT: usize = 2000;
+
+/// Every text in it is free of control characters.
+pub struct Overview {
+    pub headline: Cell,
+    pub summary: String,
+    /// What needs the operator, with the fix.
+    pub alerts: Vec<String>,
+    pub tables: Vec<Table>,
+    /// The latest first.
+    pub failures: Vec<Failure>,
+}
+
+pub struct Table {
+    pub title: String,
+    pub columns: Vec<&'static str>,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    pub cells: Vec<Cell>,
+    /// A sentence below the row.
+    pub remark: Option<String>,
+}
+
+pub enum Cell {
+    Text(String),
+    Count(u64),
+    State(Tone, String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tone {
+    Good,
+    Neutral,
+    Warning,
+    Bad,
+}
+
+pub struct Failure {
+    pub cause: &'static str,
+    /// The side, the name that was asked for, how often and how long ago.
+    pub circumstances: String,
+    pub message: String,
+    pub fix: String,
+}
+
+impl Overview {
+    pub fn of(status: &Status, now: SystemTime) -> Self {
+        let mut tables: Vec<_> = status.pools.iter().map(pool).collect();
+        tables.extend(status.listeners.iter().map(|each| listener(each, now)));
+        tables.extend((!status.certificates.is_empty()).then(|| certificates(&status.certificates, now)));
+        Self {
+            headline: headline(status),
+            summary: clean(&format!(
+                "version {}, process {}, up {}, {} open",
+                status.version,
+                status.pid,
+                span(status.uptime_seconds),
+                counted(status.connections as u64, "client connection"),
+            )),
+            alerts: alerts(status, now).iter().map(|alert| clean(alert)).collect(),
+            tables,
+            failures: status.failures.iter().map(|each| failure(each, now)).collect(),
+        }
+    }
+}
+
+fn headline(status: &Status) -> Cell {
+    let backends: Vec<_> = status.pools.iter().flat_map(|pool| &pool.backends).collect();
+    let ready = backends.iter().filter(|backend| backend.state == State::Ready).count();
+    let (tone, word) = match status {
+        Status { stopping: true, .. } => (Tone::Warning, "shutting down"),
+        Status { ready: false, .. } => (Tone::Bad, "not ready"),
+        _ if ready < backends.len() => (Tone::Warning, "ready"),
+        _ => (Tone::Good, "ready"),
+    };
+    Cell::State(tone, format!("{word}, {ready} of {} in service", counted(backends.len() as u64, "backend")))
+}
+
+fn alerts(status: &Status, now: SystemTime) -> Vec<String> {
+    let refused = "the latest reload or renewal was refused, so the files are not what runs; `apilb check` says why";
+    let mut alerts = Vec::from_iter(status.reload_failed.then(|| refused.to_owned()));
+    for pool in &status.pools {
+        alerts.extend(pool.unresolved.iter().map(|name| format!("pool {}: {name} does not resolve", pool.name)));
+        alerts.extend(pool.backends.iter().filter_map(|backend| backend.front_proxy_error.clone()));
+    }
+    alerts.extend(status.certificates.iter().filter_map(|certificate| certificate.expiry_warning(now)));
+    alerts
+}
+
+fn pool(pool: &PoolStatus) -> Table {
+    let identity = pool.backends.iter().any(|backend| backend.front_proxy.is_some());
+    let mut columns = vec!["backend", "state", "for"];
+    columns.extend(identity.then_some("front proxy"));
+    columns.extend(["served", "requests", "watches", "streams", "tunnels", "passthrough"]);
+    let rows = pool.backends.iter().map(|each| backend(each, identity)).collect();
+    Table { title: clean(&format!("Pool {}", pool.name)), columns, rows }
+}
+
+fn backend(backend: &BackendStatus, identity: bool) -> Row {
+    let address = backend.address.to_string();
+    let traits = [
+        (backend.name != address).then(|| backend.name.clone()),
+        (backend.weight != 1).then(|| format!("weight {}", backend.weight)),
+        backend.backup.then(|| "backup".to_owned()),
+    ];
+    let traits: Vec<_> = traits.into_iter().flatten().collect();
+    let tone = match backend.state {
+        State::Ready => Tone::Good,
+        State::Unknown => Tone::Neutral,
+        State::Draining => Tone::Warning,
+        State::Unready | State::Unreachable => Tone::Bad,
+    };
+    let mut cells = vec![
+        text(&if traits.is_empty() { address } else { format!("{address} ({})", traits.join(", ")) }),
+        Cell::State(tone, backend.state.as_str().to_owned()),
+        // The time is that of the probes' verdict, which says nothing of a drain.
+        text(&if backend.drained { "-".to_owned() } else { span(backend.since_seconds) }),
+    ];
+    cells.extend(identity.then(|| match backend.front_proxy {
+        Some(FrontProxy::Accepted) => text("accepted"),
+        Some(FrontProxy::Refused) => Cell::State(Tone::Bad, "refused".to_owned()),
+        Some(FrontProxy::Pending) | None => text("not checked yet"),
+    }));
+    cells.push(Cell::Count(backend.requests));
+    let open = [backend.in_flight, backend.watches, backend.streams, backend.tunnels, backend.connections];
+    cells.extend(open.map(|count| Cell::Count(count as u64)));
+    Row { cells, remark: (backend.state != State::Ready && !backend.reason.is_empty()).then(|| clean(&backend.reason)) }
+}
+
+fn listener(listener: &ListenerStatus, now: SystemTime) -> Table {
+    let addresses: Vec<_> = listener.addresses.iter().map(ToString::to_string).collect();
+    let rows = listener.names.iter().map(|row| {
+        let mode = if row.mode == Mode::Terminate { "terminate" } else { "passthrough" };
+        let mut cells = vec![text(row.name.as_deref().unwrap_or("(other or none)")), text(mode), text(&row.pool)];
+        cells.extend(match &row.certificate {
+            Some(certificate) => [text(&certificate.subject), text(&certificate.issuer), days_left(certificate, now)],
+            None => [text("(the backend's)"), text("-"), text("-")],
+        });
+        Row { cells, remark: None }
+    });
+    Table {
+        title: clean(&format!("Listener {} on {}", listener.name, addresses.join(", "))),
+        columns: vec!["name", "mode", "pool", "certificate", "issuer", "ends in"],
+        rows: rows.collect(),
+    }
+}
+
+fn certificates(certificates: &[CertificateInfo], now: SystemTime) -> Table {
+    let rows = certificates.iter().map(|certificate| {
+        let file = certificate.file.as_ref().map_or("-".into(), |file| file.to_string_lossy());
+        Row { cells: vec![text(&file), text(&certificate.subject), days_left(certificate, now)], remark: None }
+    });
+    Table { title: "Certificates".to_owned(), columns: vec!["file", "subject", "ends in"], rows: rows.collect() }
+}
+
+fn days_left(certificate: &CertificateInfo, now: SystemTime) -> Cell {
+    let days = counted(certificate.days_left(now).unsigned_abs(), "day");
+    match certificate.expiry_warning(now) {
+        _ if certificate.not_after < now => Cell::State(Tone::Bad, "expired".to_owned()),
+        Some(_) => Cell::State(Tone::Warning, days),
+        None => Cell::Text(days),
+    }
+}
+
+fn failure(RecentFailure { failure, count, last }: &RecentFailure, now: SystemTime) -> Failure {
+    let name = failure.sni.as_ref().map(|sni| format!(", for {sni}")).unwrap_or_default();
+    let ago = span(now.duration_since(*last).unwrap_or_default().as_secs());
+    Failure {
+        cause: failure.cause.as_str(),
+        circumstances: clean(&format!(
+            "{} side{name}, {}, last {ago} ago",
+            failure.side.as_str(),
+            counted(*count, "time")
+        )),
+        message: clean(&failure.message),
+        fix: clean(&failure.fix),
+    }
+}
+
+/// A time in its two largest units.
+fn span(seconds: u64) -> String {
+    match (seconds / 86_400, seconds / 3600 % 24, seconds / 60 % 60, seconds % 60) {
+        (0, 0, 0, seconds) => format!("{seconds}s"),
+        (0, 0, minutes, seconds) => format!("{minutes}m {seconds}s"),
+        (0, hours, minutes, _) => format!("{hours}h {minutes}m"),
+        (days, hours, ..) => format!("{days}d {hours}h"),
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn text(text: &str) -> Cell {
+    Cell::Text(clean(text))
+}
+
+fn clean(text: &str) -> String {
+    printable(text, LONGEST_TEXT)
+}
+
+impl std::fmt::Display for Cell {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Text(text) | Self::State(_, text) => f.write_str(text),
+            Self::Count(count) => write!(f, "{count}"),
+        }
+    }
+}
