@@ -85,7 +85,7 @@ async fn an_import_serves_what_nginx_broke() {
     let outcome = import_in(&files, "nginx", old, &[]).await.success();
     assert!(outcome.says("HTTP/1.0") && outcome.says("Upgrade and Connection"), "{outcome:#?}");
     let proxy = Proxy::start(files, &outcome.stdout.replace("0.0.0.0:443", "127.0.0.1:0")).await;
-    let mut wire = exec::echoing_exec(&proxy.dial().token("good")).await;
+    let mut wire = exec::echoing_exec(&proxy.dial().token("token-tester")).await;
     exec::assert_exec_echoes(&mut wire, "hello").await;
 }
 
@@ -101,7 +101,7 @@ async fn a_health_port_keeps_its_path() {
     let config = import_in(&files, "haproxy", old, &[]).await.success().stdout;
     let proxy = Proxy::start(files, &config.replace(":8081\"", ":0\"").replace(":8082\"", ":0\"")).await;
     assert_eq!(proxy.admin("/alive").await.0, 200);
-    assert_eq!(proxy.dial().token("good").h2().await.get("/api").await.status, 200);
+    assert_eq!(proxy.dial().token("token-tester").h2().await.get("/api").await.status, 200);
 }
 
 #[tokio::test]
