@@ -1,11 +1,10 @@
-//! The configuration: the file as written, and the checked `Config` that is made from it.
+//! The checked `Config`, and how it is read from a file.
 //!
 //! The file is walked by hand rather than deserialized, since serde stops at the first error.
 
 mod address;
 mod capture;
 mod errors;
-pub mod file;
 mod listener;
 mod pool;
 mod read;
@@ -23,7 +22,6 @@ use std::sync::Arc;
 
 pub use address::{Host, HostPort};
 pub use errors::{Errors, Warning};
-pub use file::File;
 pub use listener::{Listener, Mode, NameRow, Route, Termination};
 pub use pool::{Backend, Balance, FrontProxy, Health, Pool, PoolKind, ProxyVersion, Scheme};
 pub use settings::{AccessLog, Admin, Limits, Log, LogFormat, Timeouts};

@@ -15,12 +15,14 @@ mod key_pair;
 mod name;
 mod path;
 mod pem;
+mod policy;
 mod rejection;
 mod roots;
 mod server;
 mod signature;
 #[cfg(test)]
 pub mod tests;
+mod uri;
 mod x509;
 
 use std::sync::{Arc, LazyLock};

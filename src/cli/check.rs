@@ -1,5 +1,6 @@
 //! `apilb check`.
 
+mod live;
 mod report;
 
 use std::path::PathBuf;
@@ -13,6 +14,9 @@ pub struct Args {
     /// The configuration file
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
+    /// Also connect to each backend: is it verified and ready, and does it accept our front-proxy identity?
+    #[arg(long)]
+    live: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -20,6 +24,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> Exit {
     let report = match Config::load(&args.config) {
+        Ok(config) if args.live => {
+            match tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default()) {
+                Ok(runtime) => Report::of(&args.config, &config).with_backends(runtime.block_on(live::ask(&config))),
+                Err(error) => {
+                    eprintln!("error: cannot start the runtime: {error}");
+                    return Exit::Failed;
+                }
+            }
+        }
         Ok(config) => Report::of(&args.config, &config),
         Err(errors) => Report::invalid(&args.config, errors),
     };

@@ -191,9 +191,12 @@ fn is_localhost(name: &str) -> bool {
     matches!(name, "localhost" | "localhost.")
 }
 
-/// Binding succeeds only on this host's addresses, unless the kernel was told otherwise, as it often is for keepalived.
+/// Binding succeeds only on this host's addresses, unless it succeeds on any, as it often does for keepalived's sake.
 fn is_local(ip: IpAddr) -> bool {
-    let setting = format!("/proc/sys/net/ipv{}/ip_nonlocal_bind", if ip.is_ipv4() { 4 } else { 6 });
-    let binds_anywhere = || std::fs::read_to_string(setting).is_ok_and(|value| value.trim() != "0");
-    ip.is_loopback() || (!binds_anywhere() && UdpSocket::bind((ip, 0)).is_ok())
+    let binds = |ip: IpAddr| UdpSocket::bind((ip, 0)).is_ok();
+    let nobodys: IpAddr = match ip {
+        IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 251).into(),
+        IpAddr::V6(_) => Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1).into(),
+    };
+    ip.is_loopback() || (binds(ip) && !binds(nobodys))
 }

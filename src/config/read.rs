@@ -192,6 +192,8 @@ fn foreign_file(text: &str) -> Option<&'static str> {
         Some("this looks like HAProxy's configuration; translate it with `apilb import haproxy`")
     } else if starts(&["apiVersion:", "pools:", "listeners:"]) {
         Some("this looks like YAML; give apilb its own configuration, in TOML")
+    } else if starts(&["```"]) {
+        Some("remove the ``` lines, which are Markdown")
     } else if starts(&["-----BEGIN"]) {
         Some("keep certificates and keys in files of their own, and name those in the configuration")
     } else {

@@ -142,6 +142,9 @@ fn backends<'a>(pool: &Table<'a>, kind: PoolKind) -> Vec<(Value<'a>, Backend)> {
         let weight = get("weight").and_then(|value| value.integer(1..=65_535)).unwrap_or(1);
         let [backup, drain] = ["backup", "drain"].map(|key| get(key).and_then(Value::boolean).unwrap_or(false));
         let addresses = table.as_ref().map_or(Some(&item), |table| table.require("address", "\"10.0.0.11:6443\""));
+        if let Some(address) = addresses.filter(|address| address.is_empty_list()) {
+            address.error("there is no address", "write HOST:PORT");
+        }
         for (place, text) in addresses.map(Value::words).unwrap_or_default() {
             let Some(address) = place.parsed(text, |text| HostPort::parse(text, default_port)) else { continue };
             if !seen.insert(address.clone()) {

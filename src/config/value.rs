@@ -119,12 +119,13 @@ impl<'a> Value<'a> {
 
     /// A value that is no list counts as a list of one.
     pub fn list(&self) -> Vec<Self> {
-        match self.value {
-            DeValue::Array(items) => {
-                items.iter().map(|item| Self { span: item.span(), value: item.get_ref(), ..self.clone() }).collect()
-            }
-            _ => vec![self.clone()],
-        }
+        let DeValue::Array(items) = self.value else { return vec![self.clone()] };
+        let items = items.iter().map(|item| Self { span: item.span(), value: item.get_ref(), ..self.clone() });
+        items
+            .filter_map(|item| {
+                if item.value.is_array() { item.mistyped("one list, not one inside another") } else { Some(item) }
+            })
+            .collect()
     }
 
     /// The items of a list, or of a string that has commas or spaces between them, each with its place.
@@ -169,11 +170,9 @@ impl<'a> Value<'a> {
         let text = self.text()?;
         let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
         choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, choice)| *choice).or_else(|| {
+            let plain = if text.is_ascii() { "use one of those" } else { "type it again: not all of it is ASCII" };
             let fix = closest(text, names.iter().copied()).map(|name| format!("did you mean \"{name}\"?"));
-            self.fail(
-                format!("{} is not one of {}", quoted(text), List(&names)),
-                fix.unwrap_or("use one of those".into()),
-            )
+            self.fail(format!("{} is not one of {}", quoted(text), List(&names)), fix.unwrap_or(plain.into()))
         })
     }
 

@@ -66,7 +66,7 @@ impl Subtree<'_> {
                 (Some((_, host)), None) if !constraint.contains('@') => is_within(host, constraint),
                 _ => in_doubt,
             },
-            (Self::Uri(domain), AltName::Uri(uri)) => uri_host(uri).map_or(in_doubt, |host| is_within(host, domain)),
+            (Self::Uri(domain), AltName::Uri(uri)) => uri.domain.map_or(in_doubt, |host| is_within(host, domain)),
             _ => return None,
         })
     }
@@ -121,13 +121,4 @@ fn mailbox(address: &str) -> Option<(&str, &str)> {
 
 fn is_atom_mark(byte: u8) -> bool {
     b"!#$%&'*+-/=?^_`{|}~".contains(&byte)
-}
-
-/// The host of a URI, if it is a plain DNS name.
-fn uri_host(uri: &str) -> Option<&str> {
-    let (_, rest) = uri.split_once(':')?;
-    let authority = rest.strip_prefix("//")?.split(['/', '?', '#']).next()?;
-    let host = authority.rsplit('@').next()?.split(':').next()?;
-    let plain = host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b));
-    (plain && !host.is_empty() && is_domain(host) && host.parse::<IpAddr>().is_err()).then_some(host)
 }

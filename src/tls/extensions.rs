@@ -4,12 +4,13 @@ use std::net::IpAddr;
 
 use super::constraints::NameConstraints;
 use super::der::{self, Reader};
+use super::policy::Policies;
+use super::uri::Uri;
 
 const AUTHORITY_INFO_ACCESS: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 1, 1];
 const SERVER_AUTH: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 1];
 const CLIENT_AUTH: &[u8] = &[0x2b, 6, 1, 5, 5, 7, 3, 2];
 const ANY_USAGE: &[u8] = &[0x55, 29, 37, 0];
-const ANY_POLICY: &[u8] = &[0x55, 29, 32, 0];
 
 /// The end of a connection that a certificate stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +24,7 @@ pub enum AltName<'a> {
     Dns(&'a str),
     Ip(IpAddr),
     Email(&'a str),
-    Uri(&'a str),
+    Uri(Uri<'a>),
 }
 
 #[derive(Default)]
@@ -38,15 +39,6 @@ pub struct Extensions<'a> {
     pub has_unknown_critical: bool,
     pub policies: Policies<'a>,
     extended_usages: Vec<&'a [u8]>,
-}
-
-#[derive(Default)]
-pub struct Policies<'a> {
-    /// Without `anyPolicy`.
-    pub listed: Vec<&'a [u8]>,
-    pub required: bool,
-    pub mapped: bool,
-    pub maps_any_policy: bool,
 }
 
 impl<'a> Extensions<'a> {
@@ -87,7 +79,9 @@ impl<'a> Extensions<'a> {
             // Key identifiers and links are hints, which RFC 5280 forbids to be critical.
             [0x55, 29, 14 | 35] | AUTHORITY_INFO_ACCESS if critical => return None,
             [0x55, 29, 14] => _ = value.read(der::OCTET_STRING)?,
-            [0x55, 29, 31 | 35] | AUTHORITY_INFO_ACCESS => _ = value.sequence()?,
+            [0x55, 29, 35] => _ = value.sequence()?.optional(der::implicit(0))?,
+            [0x55, 29, 31] => distribution_points(value.sequence()?)?,
+            AUTHORITY_INFO_ACCESS => access_methods(value.sequence()?)?,
             [0x55, 29, 15] => self.key_usage(value.bit_string()?.0),
             [0x55, 29, 17] => {
                 self.alt_names = alt_names(value.sequence()?)?;
@@ -95,17 +89,16 @@ impl<'a> Extensions<'a> {
             }
             [0x55, 29, 19] => self.basic_constraints(value.sequence()?)?,
             [0x55, 29, 30] => understood = self.name_constraints.insert(NameConstraints::read(value)?).understood,
-            [0x55, 29, 32] => self.policies.list(value.sequence()?)?,
-            [0x55, 29, 33] => self.policies.map(value.sequence()?)?,
-            [0x55, 29, 36] => self.policies.required = value.sequence()?.next_is(der::implicit(0)),
+            [0x55, 29, 32] => self.policies.read_list(value.sequence()?)?,
+            [0x55, 29, 33] => self.policies.read_mappings(value.sequence()?)?,
+            [0x55, 29, 36] => self.policies.read_constraints(value.sequence()?)?,
             [0x55, 29, 37] => {
                 let mut usages = value.sequence()?;
                 while !usages.is_empty() {
                     self.extended_usages.push(usages.oid()?);
                 }
             }
-            // Inhibits `anyPolicy`, which never satisfies a required policy here.
-            [0x55, 29, 54] => _ = value.small_integer(der::INTEGER)?,
+            [0x55, 29, 54] => self.policies.read_inhibit_any(value)?,
             _ => understood = false,
         }
         self.has_unknown_critical |= critical && !understood;
@@ -128,25 +121,21 @@ impl<'a> Extensions<'a> {
     }
 }
 
-impl<'a> Policies<'a> {
-    fn list(&mut self, mut policies: Reader<'a>) -> Option<()> {
-        while !policies.is_empty() {
-            self.listed.push(policies.sequence()?.oid()?);
+/// Only their form is checked: neither Go nor we fetch revocation lists.
+fn distribution_points(mut points: Reader<'_>) -> Option<()> {
+    while !points.is_empty() {
+        if let Some(name) = points.sequence()?.optional(der::explicit(0))? {
+            Reader(name).read(der::explicit(0))?;
         }
-        self.listed.sort_unstable();
-        let distinct = self.listed.windows(2).all(|pair| pair[0] != pair[1]);
-        self.listed.retain(|&policy| policy != ANY_POLICY);
-        distinct.then_some(())
     }
+    Some(())
+}
 
-    fn map(&mut self, mut mappings: Reader<'a>) -> Option<()> {
-        while !mappings.is_empty() {
-            let mut pair = mappings.sequence()?;
-            self.mapped = true;
-            self.maps_any_policy |= [pair.oid()?, pair.oid()?].contains(&ANY_POLICY);
-        }
-        Some(())
+fn access_methods(mut methods: Reader<'_>) -> Option<()> {
+    while !methods.is_empty() {
+        methods.sequence()?.oid()?;
     }
+    Some(())
 }
 
 fn alt_names(mut list: Reader<'_>) -> Option<Vec<AltName<'_>>> {
@@ -156,7 +145,7 @@ fn alt_names(mut list: Reader<'_>) -> Option<Vec<AltName<'_>>> {
         names.push(match tag {
             0x81 => AltName::Email(ascii(value)?),
             0x82 => AltName::Dns(ascii(value)?),
-            0x86 => AltName::Uri(ascii(value).filter(|uri| !uri.contains(|c: char| c.is_ascii_control()))?),
+            0x86 => AltName::Uri(Uri::parse(ascii(value)?)?),
             0x87 => AltName::Ip(ip_address(value)?),
             _ => continue,
         });

@@ -7,7 +7,7 @@ use rustls::pki_types::CertificateDer;
 use super::extensions::Usage;
 use super::signature::Algorithm;
 use super::x509::Certificate;
-use super::{Rejection, Roots};
+use super::{Rejection, Roots, policy};
 
 /// Go's limits. The peer chooses the intermediates, and could otherwise make the search exponential.
 const MAX_SIGNATURES: usize = 100;
@@ -138,22 +138,10 @@ fn check_whole(path: &[&Certificate<'_>], usage: Usage) -> Result<SystemTime, Re
     if !path.iter().all(|certificate| certificate.extensions.allows(usage)) {
         return Err(Rejection::WrongUsage);
     }
-    if let [leaf, intermediates @ .., _root] = path {
-        check_policies(leaf, intermediates)?;
-    }
-    path.iter().map(|certificate| certificate.not_after).min().ok_or(Rejection::UnknownAuthority)
-}
-
-/// Stricter than RFC 5280: where a policy is required, every certificate below the root must list it, unmapped.
-fn check_policies(leaf: &Certificate<'_>, intermediates: &[&Certificate<'_>]) -> Result<(), Rejection> {
-    let above = || intermediates.iter().map(|certificate| &certificate.extensions.policies);
-    let own = &leaf.extensions.policies;
-    let shared = |policy| above().all(|policies| !policies.mapped && policies.listed.binary_search(policy).is_ok());
-    let required = own.required || above().any(|policies| policies.required);
-    if above().any(|policies| policies.maps_any_policy) || (required && !own.listed.iter().any(shared)) {
+    if !policy::allow(path) {
         return Err(Rejection::Unusable("does not meet the policy constraints of its chain".into()));
     }
-    Ok(())
+    path.iter().map(|certificate| certificate.not_after).min().ok_or(Rejection::UnknownAuthority)
 }
 
 /// Keeps cross-signed CAs from sending the search round in a circle.

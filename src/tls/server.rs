@@ -9,7 +9,6 @@ use rustls::server::{NoServerSessionStorage, ProducesTickets};
 use rustls::sign::SingleCertAndKey;
 use rustls::version::{TLS12, TLS13};
 use rustls::{DigitallySignedStruct, DistinguishedName, ProtocolVersion, ServerConfig, SignatureScheme};
-use serde::Serialize;
 
 use super::signature::{SCHEMES, verify_handshake};
 use super::x509::Certificate;
@@ -22,12 +21,10 @@ const MAX_HINT_BYTES: usize = 32 * 1024;
 static TICKETER: LazyLock<Option<Arc<dyn ProducesTickets>>> =
     LazyLock::new(|| rustls::crypto::aws_lc_rs::Ticketer::new().ok());
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MinVersion {
     #[default]
-    #[serde(rename = "1.2")]
     Tls12,
-    #[serde(rename = "1.3")]
     Tls13,
 }
 

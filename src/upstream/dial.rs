@@ -12,6 +12,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+use super::connect;
+use crate::config::Pool;
 use crate::failure::{Cause, Dialled, Handshake, Side};
 use crate::net::Socket;
 use crate::tls::{self, CertificateInfo, KeyPair, Roots};
@@ -106,6 +108,14 @@ async fn greet(socket: &mut Socket, hello: &[u8], dialled: Dialled<'_>) -> Resul
         [21 | 22, 3, ..] => Ok(()),
         other => Err(Box::new(dialled.answered_with(other))),
     }
+}
+
+/// A connection of our own to a backend's traffic port, with the PROXY header that the pool sends.
+pub async fn open(pool: &Pool, address: SocketAddr, timeout: Duration) -> std::io::Result<Socket> {
+    let mut stream = connect::tcp(address, timeout).await?;
+    let local = stream.local_addr()?;
+    connect::announce(&mut stream, pool.send_proxy_protocol, local, address).await?;
+    Ok(Socket::new(stream))
 }
 
 /// After a probe in plain HTTP has failed: finds out whether that was because the port speaks TLS.

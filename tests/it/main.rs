@@ -1,6 +1,9 @@
 //! Tests that drive the `apilb` binary from outside, a module a topic.
 
 mod access_log;
+mod causes;
+mod certificates;
+mod check;
 mod demo;
 mod drain;
 mod endurance;

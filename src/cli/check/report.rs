@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
+use super::live::{BackendReport, Outcome};
 use crate::config::{Config, Errors, NameRow, Warning};
 use crate::text::List;
 use crate::tls::CertificateInfo;
@@ -20,6 +21,8 @@ pub struct Report {
     pub warnings: Vec<Warning>,
     listeners: Vec<ListenerReport>,
     certificates: Vec<Arc<CertificateInfo>>,
+    /// Empty without `--live`.
+    backends: Vec<BackendReport>,
 }
 
 #[derive(Serialize)]
@@ -49,7 +52,19 @@ impl Report {
 
     pub fn invalid(file: &Path, errors: Errors) -> Self {
         let file = file.display().to_string();
-        Self { ok: false, file, errors, warnings: Vec::new(), listeners: Vec::new(), certificates: Vec::new() }
+        Self {
+            ok: false,
+            file,
+            errors,
+            warnings: Vec::new(),
+            listeners: Vec::new(),
+            certificates: Vec::new(),
+            backends: Vec::new(),
+        }
+    }
+
+    pub fn with_backends(self, backends: Vec<BackendReport>) -> Self {
+        Self { ok: backends.iter().all(|backend| backend.ok), backends, ..self }
     }
 
     pub fn is_valid(&self) -> bool {
@@ -65,13 +80,43 @@ impl fmt::Display for Report {
             table(f, std::iter::once(heading).chain(listener.names.iter().map(name_cells)).collect())?;
             writeln!(f)?;
         }
-        write!(f, "{} is valid", self.file)?;
-        match self.warnings.len() {
-            0 => writeln!(f),
-            1 => writeln!(f, ", with 1 warning"),
-            count => writeln!(f, ", with {count} warnings"),
+        for backend in &self.backends {
+            backend_lines(f, backend)?;
         }
+        write!(f, "{} is valid", self.file)?;
+        let checks = self.backends.iter().flat_map(|backend| &backend.checks);
+        match self.warnings.len() + checks.filter(|check| check.outcome == Outcome::Warning).count() {
+            0 => {}
+            1 => write!(f, ", with 1 warning")?,
+            count => write!(f, ", with {count} warnings")?,
+        }
+        if !self.backends.is_empty() {
+            let passed = self.backends.iter().filter(|backend| backend.ok).count();
+            write!(f, "; {passed} of {} backends passed", self.backends.len())?;
+        }
+        writeln!(f)
     }
+}
+
+fn backend_lines(f: &mut fmt::Formatter<'_>, backend: &BackendReport) -> fmt::Result {
+    write!(f, "backend {}/{}", backend.pool, backend.backend)?;
+    match backend.address.filter(|address| address.to_string() != backend.backend) {
+        Some(address) => writeln!(f, " at {address}")?,
+        None => writeln!(f)?,
+    }
+    let mut rows = Vec::new();
+    for check in &backend.checks {
+        let outcome = match check.outcome {
+            Outcome::Ok => "ok",
+            Outcome::Warning => "warning",
+            Outcome::Failed => "FAILED",
+        };
+        let cause = check.cause.map(|cause| format!("{cause}: ")).unwrap_or_default();
+        rows.push([outcome.into(), check.check.to_string(), format!("{cause}{}", check.message)]);
+        rows.extend(check.fix.iter().map(|fix| [String::new(), String::new(), format!("fix: {fix}")]));
+    }
+    table(f, rows)?;
+    writeln!(f)
 }
 
 fn name_cells(row: &NameRow) -> [String; 6] {
@@ -82,11 +127,14 @@ fn name_cells(row: &NameRow) -> [String; 6] {
         }
         None => ["the backend's".into(), "-".into(), "-".into()],
     };
-    [name_or_none(row.name.as_deref()).into(), row.mode.to_string(), row.pool.clone(), certificate, issuer, expires]
-}
-
-fn name_or_none(name: Option<&str>) -> &str {
-    name.unwrap_or("(no SNI, or another name)")
+    [
+        row.name.as_deref().unwrap_or("(no SNI, or another name)").into(),
+        row.mode.to_string(),
+        row.pool.clone(),
+        certificate,
+        issuer,
+        expires,
+    ]
 }
 
 fn day(time: SystemTime) -> String {

@@ -1,13 +1,10 @@
-//! Holds the examples, the manual and the writable `File` to what the reader accepts.
+//! Holds the examples and the manual to what the reader accepts.
 
 use std::collections::BTreeSet;
 use std::path::Path;
-use std::time::Duration;
 
 use super::Folder;
-use crate::config::file::{self, Span};
-use crate::config::{AccessLog, Balance, Config, LogFormat, Mode, PoolKind, ProxyVersion, Scheme};
-use crate::config::{read, read_listener, read_pool};
+use crate::config::{Config, read, read_listener, read_pool};
 
 const TABLES: [(&str, &[&str]); 12] = [
     ("Top level", read::TOP_KEYS),
@@ -81,90 +78,27 @@ fn the_manual_gives_the_true_defaults() {
 }
 
 #[test]
-fn a_file_with_every_key_is_written_and_read_back() {
-    let span = Some(Span(Duration::from_millis(1500)));
-    let (cert, key) = (Path::new("front-proxy-client.crt"), Path::new("front-proxy-client.key"));
-    let api = file::Pool {
-        kind: Some(PoolKind::Apiserver),
-        backends: vec![file::Backend::Table {
-            address: "a".into(),
-            weight: Some(2),
-            backup: Some(true),
-            drain: Some(true),
-        }],
-        ca: Some("ca.crt".into()),
-        insecure_skip_verify: Some(false),
-        server_name: Some("kubernetes".into()),
-        client_ca: Some("ca.crt".into()),
-        balance: Some(Balance::Connection),
-        move_watches: Some(false),
-        send_proxy_protocol: None,
-        front_proxy: Some(file::FrontProxy { cert: cert.into(), key: key.into(), strip_headers: vec!["X-A-*".into()] }),
-        health: file::Health {
-            scheme: Some(Scheme::Https),
-            path: Some("/livez".into()),
-            port: Some(1),
-            cert: Some(cert.into()),
-            key: Some(key.into()),
-            token_file: Some("token".into()),
-            interval: span,
-            timeout: span,
-        },
-    };
-    let tcp = file::Pool {
-        kind: Some(PoolKind::Tcp),
-        backends: vec![file::Backend::Address("b:1".into())],
-        send_proxy_protocol: Some(ProxyVersion::V2),
-        ..Default::default()
-    };
-    let names = vec!["kubernetes".to_owned()];
-    let listener = file::Listener {
-        address: vec!["0.0.0.0:7443".into(), "[::]:7443".into()],
-        mode: Some(Mode::Passthrough),
-        pool: Some("tcp".into()),
-        proxy_protocol_from: vec!["10.0.0.0/8".into()],
-        forwarded_for_from: vec!["::1".into()],
-        min_tls_version: Some(file::MinVersion::Tls13),
-        certificates: vec![file::Certificate {
-            cert: "apiserver.crt".into(),
-            key: "apiserver.key".into(),
-            names: names.clone(),
-        }],
-        routes: vec![file::Route {
-            names,
-            mode: Some(Mode::Terminate),
-            pool: Some("api".into()),
-            trusted_by: Some("ca.crt".into()),
-        }],
-    };
-    let (count, size) = (Some(7), Some(1 << 20));
-    let text = toml::to_string(&file::File {
-        workers: count,
-        control_socket: Some("/run/a.sock".into()),
-        admin: Some(file::Admin { address: vec!["127.0.0.1:7444".into()], live_paths: vec!["/up".into()] }),
-        log: file::Log { level: Some("debug".into()), format: Some(LogFormat::Json), access: Some(AccessLog::Stderr) },
-        limits: file::Limits { connections: count, handshakes: count, header_bytes: size, replay_bytes: size },
-        timeouts: file::Timeouts {
-            connect: span,
-            handshake: span,
-            header: span,
-            stream_idle: span,
-            half_closed: span,
-            shutdown_delay: span,
-            shutdown: span,
-            handover: span,
-            removed_backend: span,
-        },
-        pools: [("api".into(), api), ("tcp".into(), tcp)].into(),
-        listeners: [("api".into(), listener)].into(),
-    })
-    .unwrap();
-    let words: BTreeSet<_> = text.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
-    assert_eq!(TABLES.iter().flat_map(|(_, keys)| *keys).find(|key| !words.contains(*key)), None);
-
-    let config = Folder::new().valid(text);
-    assert!(config.warnings.is_empty(), "{:?}", config.warnings);
-    assert_eq!(config.timeouts.stream_idle, Some(Duration::from_millis(1500)));
-    assert_eq!(config.pools[0].front_proxy.as_ref().unwrap().strip_headers, ["x-a-*"]);
-    assert_eq!([config.pools[0].terminated, config.pools[1].terminated], [true, false]);
+fn each_key_is_read() {
+    // Nothing takes a list of lists, so a key that is known and never read would pass in silence.
+    let places = [
+        "KEY",
+        "admin.KEY",
+        "log.KEY",
+        "limits.KEY",
+        "timeouts.KEY",
+        "pools.a.KEY",
+        "pools.a.backends.KEY",
+        "pools.a.front_proxy.KEY",
+        "pools.a.health.KEY",
+        "listeners.a.KEY",
+        "listeners.a.certificates.KEY",
+        "listeners.a.routes.KEY",
+    ];
+    let folder = Folder::new();
+    for ((_, keys), place) in TABLES.into_iter().zip(places) {
+        for key in keys.iter().map(|key| place.replace("KEY", key)) {
+            let errors = folder.load(format!("{key} = [[]]")).unwrap_err().to_string();
+            assert!(errors.contains(&format!("{key}: a value of type list")), "{errors}");
+        }
+    }
 }

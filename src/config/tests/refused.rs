@@ -26,6 +26,8 @@ fn each_mistake_gets_one_error_with_its_cause() {
         (top("admin.address = ':7443'"), "already taken by admin"),
         (top(&format!("control_socket = '/{}'", "a/".repeat(60))), "107 bytes"),
         (backend(""), "no backends"),
+        (backend("[]"), "not one inside another"),
+        (backend("{ address = [] }"), "there is no address"),
         (backend("':6443'"), "has no host"),
         (backend("'10.0.0.256'"), "neither an IP address nor"),
         (backend("'a:65536'"), "up to 65535"),
@@ -70,6 +72,8 @@ fn each_mistake_gets_one_error_with_its_cause() {
         (listener("pool = “api”"), "curly quotes"),
         (listener("mode = 'passthrough'"), "remove one of the two"),
         ("stream {\n  upstream a { server a; }\n}".into(), "apilb import nginx"),
+        (format!("```toml\n{}```", pool("")), "Markdown"),
+        (pool("balance = 'ｒｅｑｕｅｓｔ'"), "ASCII"),
         (format!("#{}", "x".repeat(1 << 20)), "limit of 1 MiB"),
     ];
     let folder = Folder::new();

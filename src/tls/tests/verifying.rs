@@ -179,7 +179,14 @@ fn a_required_policy_must_be_listed_all_the_way() {
     let middle = policy(Draft::ca("middle"), 1).extension(36, true, sequence(&[tlv(0x80, &[0])]));
     path([root(), middle.clone(), policy(leaf(), 1)]).unwrap();
     refused(path([root(), middle.clone(), policy(leaf(), 2)]), "policy");
-    refused(path([root(), middle, leaf()]), "policy");
+    refused(path([root(), middle.clone(), leaf()]), "policy");
+    let mapping = middle.extension(33, true, sequence(&[sequence(&[tlv(6, &[0x2a, 1]), tlv(6, &[0x2a, 2])])]));
+    path([root(), mapping.clone(), policy(leaf(), 2)]).unwrap();
+    refused(path([root(), mapping, policy(leaf(), 1)]), "policy");
+    let after = |count| Draft::ca("upper").extension(36, true, sequence(&[tlv(0x80, &[count])]));
+    path([root(), after(2), leaf()]).unwrap();
+    refused(path([root(), after(1), leaf()]), "policy");
+    refused(path([root(), after(2), Draft::ca("lower"), leaf()]), "policy");
 }
 
 #[test]
@@ -196,6 +203,9 @@ fn weak_and_malformed_certificates_are_refused() {
     assert_eq!(path([root(), claiming(&sha1)]), Err(Rejection::WeakSignature));
     assert_eq!(path([root(), claiming(&md5)]), Err(Rejection::WeakSignature));
     refused(path([root(), Draft { serial: 0x80, ..leaf() }]), "negative serial");
+    for uri in ["https://a..test", "https://a/%zz", "https://a b/", "https://a:b/", ":a", "x://[a]"] {
+        refused(path([root(), leaf().names(&[uri])]), "malformed");
+    }
     refused(path([root(), leaf().version(4)]), "bad version");
     refused(path([root(), leaf().usages(&[SERVER_AUTH]).usages(&[CLIENT_AUTH])]), "twice");
 }
