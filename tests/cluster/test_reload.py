@@ -24,12 +24,11 @@ class ReloadsAndHandover(unittest.TestCase):
         cls.type_line("started")
         good, cls.first_pid = cls.proxy.config.read_text(), cls.proxy.status()["pid"]
 
-        cls.backend_counts = []
         for reload in range(RELOADS):
             # Every other file lacks a backend, so that each reload changes something.
             cls.proxy.config.write_text(good if reload % 2 else good.replace(', "127.0.0.13:6443"', ""))
             cls.proxy.command("reload")
-            cls.backend_counts.append(len(cls.proxy.states()))
+            wait_for(f"reload {reload} to take effect", lambda: cls.proxy.states().count("ready") == 2 + reload % 2)
             cls.type_line(f"reload {reload}.")
             cls.load.wait_for_progress(rounds=1)
         cls.pid_after_reloads = cls.proxy.status()["pid"]
@@ -52,8 +51,7 @@ class ReloadsAndHandover(unittest.TestCase):
             process.send(f"{line}\n")
             process.expect(line)
 
-    def test_each_reload_takes_effect_in_the_same_process(self):
-        self.assertEqual(self.backend_counts, [2, 3] * (RELOADS // 2))
+    def test_reloads_happen_in_the_same_process(self):
         self.assertEqual(self.pid_after_reloads, self.first_pid)
 
     def test_broken_file_is_refused_with_its_error(self):

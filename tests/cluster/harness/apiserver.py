@@ -112,8 +112,8 @@ class Apiserver:
         return Api(self.address)
 
     def open_watches(self, resource: str) -> int:
-        """How many watches of one namespace's `resource` it serves now, by its own count."""
-        gauge = rf'^apiserver_longrunning_requests{{.*resource="{resource}",scope="namespace".*"WATCH".*}} (\d+)$'
+        """How many watches of `resource` within a namespace it serves now, by its own count."""
+        gauge = rf'^apiserver_longrunning_requests{{.*resource="{resource}",scope="(?!cluster).*"WATCH".*}} (\d+)$'
         return sum(map(int, re.findall(gauge, self.api().call("GET", "/metrics")[1].decode(), re.MULTILINE)))
 
     def requests_served(self, path: str) -> int:
