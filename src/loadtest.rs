@@ -45,7 +45,6 @@ struct Run {
 pub async fn run(client: Client, plan: Plan, mut interrupts: mpsc::Receiver<()>) -> Report {
     let ending = watch::Sender::new(false);
     let run = Arc::new(Run { client, plan, containers: OnceLock::new(), recorder: Recorder::new(), ending });
-    let strain = Strain::watch();
     let progress = ProgressBar::new(1000);
     let interruption = async {
         interrupts.recv().await;
@@ -61,7 +60,6 @@ pub async fn run(client: Client, plan: Plan, mut interrupts: mpsc::Receiver<()>)
     run.recorder.add_point();
     let mut report = run.recorder.report(run.client.target.server.to_string(), &run.plan);
     report.error = error.map(Into::into);
-    report.warnings.extend(strain.warning(report.round_trip_ms.p99));
     report.judge(&run.plan);
     report
 }
@@ -92,12 +90,16 @@ async fn drive(run: &Arc<Run>) -> Result<(), Fault> {
         ramp(run, &mut streams).await;
         run.recorder.start_measuring();
     }
+    let strain = Strain::watch();
     tokio::select! {
         () = sleep(plan.duration) => {}
         () = run.ended() => {}
         () = finish(&mut streams) => {}
     }
     run.end(false);
+    if let Some(warning) = strain.warning(plan.streams, run.recorder.round_trip_p99()) {
+        run.recorder.warn(&warning);
+    }
     finish(&mut streams).await;
     Ok(())
 }

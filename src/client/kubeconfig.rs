@@ -67,6 +67,9 @@ impl Target {
     }
 
     fn choose(merged: &Merged, choice: &Choice) -> Result<Self, Error> {
+        if merged.contexts.is_empty() {
+            return Err(Error("the kubeconfig has no contexts".into()));
+        }
         let Some(name) = choice.context.as_ref().or(merged.current_context.as_ref()) else {
             return Err(Error(format!(
                 "the kubeconfig has no current-context: pass --context; it has {}",

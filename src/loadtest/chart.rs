@@ -20,7 +20,8 @@ pub struct Series {
 
 #[derive(Clone, Copy)]
 pub enum Horizontal {
-    Seconds,
+    /// Up to this many, so that charts above each other line up.
+    Seconds(f64),
     /// The nines of a percentile: 1 is 90%, 2 is 99%.
     Nines,
 }
@@ -29,14 +30,14 @@ pub fn chart(title: &str, horizontal: Horizontal, series: &[Series]) -> Markup {
     let points = || series.iter().flat_map(|series| &series.points);
     let (widest, highest) = points().fold((0.0, 0.0), |(right, top), (x, y)| (x.max(right), y.max(top)));
     let across = match horizontal {
-        Horizontal::Seconds => ticks(widest, 10.0),
-        Horizontal::Nines => (0..=widest.ceil().clamp(1.0, 9.0) as u8).map(f64::from).collect(),
+        Horizontal::Seconds(end) => ticks(end, 10.0),
+        Horizontal::Nines => (0..=(widest - 0.01).ceil().clamp(1.0, 9.0) as u8).map(f64::from).collect(),
     };
     let up = ticks(highest, 5.0);
     let x = |value: f64| format!("{:.1}", LEFT + (RIGHT - LEFT) * value / across[across.len() - 1]);
     let y = |value: f64| format!("{:.1}", BOTTOM - (BOTTOM - TOP) * value / up[up.len() - 1]);
     let name = |value: f64| match horizontal {
-        Horizontal::Seconds => format!("{} s", short(value)),
+        Horizontal::Seconds(_) => format!("{} s", short(value)),
         Horizontal::Nines => format!("{}%", short(100.0 - 100.0 / 10f64.powf(value))),
     };
     html! {

@@ -38,6 +38,8 @@ impl Echo {
         match run.plan.scenario {
             Scenario::Idle => self.stay_quiet(run).await?,
             Scenario::Connect => self.timed_probe(run).await?,
+            // It opened after the run was interrupted.
+            _ if *run.ending.borrow() => {}
             _ => {
                 self.exchange(run, due).await?;
                 self.drain(run).await?;

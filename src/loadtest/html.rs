@@ -45,7 +45,13 @@ pub fn page(before: Option<&Report>, report: &Report) -> String {
 
 fn verdict(Shown { report, name, .. }: &Shown) -> Markup {
     let fault = |heading: &str, Problem { message, fix, .. }: &Problem| {
-        html! { p.fault { strong { (heading) ": " } (message) br; strong { "fix: " } (fix) } }
+        html! {
+            p.fault {
+                strong { (heading) ": " } (message) br;
+                strong { "fix: " }
+                @for (index, part) in fix.split('`').enumerate() { @if index % 2 == 0 { (part) } @else { code { (part) } } }
+            }
+        }
     };
     html! {
         p {
@@ -91,9 +97,11 @@ fn charts(runs: &[Shown]) -> Markup {
         let nines = run.report.percentiles.iter().map(|(percent, ms)| ((100.0 / (100.0 - percent)).log10(), *ms));
         curve.push(series(run, "round trip", "", nines.filter(|(nines, _)| nines.is_finite()).collect()));
     }
+    let time =
+        Horizontal::Seconds(open.iter().flat_map(|series| &series.points).fold(0.0, |end, point| point.0.max(end)));
     html! {
-        (chart("Round trip over time, ms", Horizontal::Seconds, &latency))
-        (chart("Open streams over time", Horizontal::Seconds, &open))
+        (chart("Round trip over time, ms", time, &latency))
+        (chart("Open streams over time", time, &open))
         (chart("Round trip by percentile, ms", Horizontal::Nines, &curve))
     }
 }

@@ -99,6 +99,10 @@ impl Recorder {
         state.recent.add(time);
     }
 
+    pub fn round_trip_p99(&self) -> Option<f64> {
+        self.state().round_trips.percentile(99.0)
+    }
+
     pub fn cut_when_quiet(&self, quiet: Duration) {
         self.state().quiet_before_cut.add(quiet);
     }
@@ -118,7 +122,7 @@ impl Recorder {
         }
     }
 
-    pub fn warn(&self, warning: &'static str) {
+    pub fn warn(&self, warning: &str) {
         let warnings = &mut self.state().warnings;
         if !warnings.iter().any(|known| known == warning) {
             warnings.push(warning.into());

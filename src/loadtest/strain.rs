@@ -15,6 +15,7 @@ const BUSY_SHARE: f64 = 0.8;
 
 pub struct Strain {
     since: Instant,
+    busy_before: Duration,
     lateness: Arc<Mutex<Times>>,
 }
 
@@ -31,16 +32,21 @@ impl Strain {
                 times.lock().unwrap_or_else(PoisonError::into_inner).add(due.elapsed());
             }
         });
-        Self { since: Instant::now(), lateness }
+        Self { since: Instant::now(), busy_before: busy(), lateness }
     }
 
-    pub fn warning(&self, round_trip_p99: Option<f64>) -> Option<String> {
-        let metrics = Handle::current().metrics();
-        let busy: Duration = (0..metrics.num_workers()).map(|worker| metrics.worker_total_busy_duration(worker)).sum();
-        let share = busy.div_duration_f64(self.since.elapsed()) / metrics.num_workers() as f64;
+    pub fn warning(&self, streams: u32, round_trip_p99: Option<f64>) -> Option<String> {
+        // A stream runs on one thread at a time.
+        let threads = Handle::current().metrics().num_workers().min(streams as usize);
+        let share = (busy() - self.busy_before).div_duration_f64(self.since.elapsed()) / threads as f64;
         let late = self.lateness.lock().unwrap_or_else(PoisonError::into_inner).percentile(99.0)?;
-        judge(share, late, round_trip_p99?)
+        judge(share.min(1.0), late, round_trip_p99?)
     }
+}
+
+fn busy() -> Duration {
+    let metrics = Handle::current().metrics();
+    (0..metrics.num_workers()).map(|worker| metrics.worker_total_busy_duration(worker)).sum()
 }
 
 fn judge(busy_share: f64, late_ms: f64, round_trip_ms: f64) -> Option<String> {
