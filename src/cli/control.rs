@@ -85,7 +85,11 @@ pub fn drain(args: &DrainArgs) -> Exit {
             std::thread::sleep(Duration::from_millis(500));
             occupancy = backend.ask(None)?;
         }
-        let state = if occupancy.drained { "is drained" } else { "was undrained meanwhile" };
+        let state = match (occupancy.drained, occupancy.open) {
+            (false, _) => "was undrained meanwhile",
+            (true, 0) => "is drained",
+            (true, _) => "takes no new work",
+        };
         backend.target.report(json!(occupancy), &format!("{} {state}: {}", backend.name(), describe(&occupancy)));
         match patience {
             Some(_) if occupancy.open > 0 => {

@@ -141,7 +141,14 @@ fn respond(
                 return std::future::pending().await;
             }
         };
-        shared.phase.set(Phase::Busy);
+        if shared.phase.replace(Phase::Busy) == Phase::Upgrading {
+            // hyper's last read was held back, so nothing would wake it for the next request.
+            poll_fn(|cx| {
+                cx.waker().wake_by_ref();
+                Poll::Ready(())
+            })
+            .await;
+        }
         head.version = http::Version::HTTP_11;
         if shared.dismissed.get().is_some() {
             head.headers.insert(CONNECTION, HeaderValue::from_static("close"));

@@ -129,7 +129,7 @@ pub fn judge(client: &Client, pool: &config::Pool, trust: &Trust) -> (Certificat
                 &rejection,
                 &pool.name,
             );
-            let why = format!("the client certificate is not valid ({}): {rejection}", failure.cause.as_str());
+            let why = format!("the client certificate {rejection} ({})", failure.cause.as_str());
             handshakes::report(failure);
             let may_ripen = matches!(rejection, Rejection::NotYetValid { .. });
             return (Certificate::Invalid(why.into()), may_ripen.then(|| now + REJUDGE_INVALID));

@@ -53,15 +53,19 @@ pub struct Watch<O: Origin> {
     last_move: Option<Instant>,
     false_starts: u8,
     failed_leaves: u8,
-    /// Whether the leg is one that we opened.
-    moved: bool,
+    /// The 410 that the client's own request got. It is the client's after all if no other backend does better.
+    withheld: Option<Bytes>,
     end: End,
 }
 
 enum Phase<O: Origin> {
     Flowing,
     /// The old leg, if there is one, waits: the resume point must stay where the new leg starts.
-    Moving(WatchMove, Option<Bytes>, LocalBoxFuture<'static, Result<Moved<O>, Refused>>),
+    Moving {
+        why: WatchMove,
+        stranded: bool,
+        errand: LocalBoxFuture<'static, Result<Moved<O>, Refused>>,
+    },
     /// The backend ended the watch, and a probe says whether it was well when it did.
     Asking(Bytes, Chunk, LocalBoxFuture<'static, bool>),
     /// Last bytes, and then the end.
@@ -98,7 +102,7 @@ impl<O: Origin> Watch<O> {
             last_move: None,
             false_starts: 0,
             failed_leaves: 0,
-            moved: false,
+            withheld: None,
             end: End::Complete,
         };
         watch.origin.set_movable(watch.resume_point().is_some());
@@ -118,17 +122,17 @@ impl<O: Origin> Watch<O> {
             match &mut self.phase {
                 Phase::Flowing => break,
                 Phase::Ending(..) => return,
-                Phase::Moving(why, withheld, errand) => {
+                Phase::Moving { why, stranded, errand } => {
                     let Poll::Ready(result) = errand.as_mut().poll(cx) else { break };
-                    let (why, withheld) = (*why, withheld.take());
-                    self.arrive(why, withheld, result);
+                    let (why, stranded) = (*why, *stranded);
+                    self.arrive(why, stranded, result);
                 }
                 Phase::Asking(unfinished, end, probe) => match probe.as_mut().poll(cx) {
                     Poll::Pending => break,
                     Poll::Ready(true) => {
                         self.phase = Phase::Ending(std::mem::take(unfinished), Ok(std::mem::replace(end, Chunk::End)))
                     }
-                    Poll::Ready(false) => self.recover(WatchMove::Leaving, None),
+                    Poll::Ready(false) => self.recover(WatchMove::Leaving),
                 },
             }
         }
@@ -146,7 +150,7 @@ impl<O: Origin> Watch<O> {
             Order::Cut(backend, _) if backend == self.origin.backend() && self.leg.is_some() => {
                 self.leg = None;
                 if flowing {
-                    self.recover(WatchMove::Cut, None);
+                    self.recover(WatchMove::Cut);
                 }
             }
             Order::Leave { from, or_end } if flowing && from == self.origin.backend() => {
@@ -154,11 +158,11 @@ impl<O: Origin> Watch<O> {
                 if or_end && self.cursor.is_between_events() && (hopeless || self.resume_point().is_none()) {
                     self.finish(End::WatchNotMoved);
                 } else {
-                    self.depart(WatchMove::Leaving, None, None);
+                    self.depart(WatchMove::Leaving, None);
                 }
             }
             Order::Rebalance(to) if flowing && to != self.origin.backend() => {
-                drop(self.depart(WatchMove::Rebalance, Some(to), None))
+                drop(self.depart(WatchMove::Rebalance, Some(to)))
             }
             Order::Refresh { wake } if wake.is_some() || self.last_event.is_none_or(|event| event.elapsed() > BUSY) => {
                 self.refresh(wake);
@@ -174,50 +178,52 @@ impl<O: Origin> Watch<O> {
     }
 
     /// Starts a move, if one can be safe.
-    fn depart(&mut self, why: WatchMove, to: Option<u64>, withheld: Option<Bytes>) -> bool {
+    fn depart(&mut self, why: WatchMove, to: Option<u64>) -> bool {
         let Some(trip) = self.trip() else { return false };
+        let stranded = self.leg.is_none();
         self.timer = self.deadline.map(|deadline| Box::pin(sleep_until(deadline)));
-        self.phase = Phase::Moving(
-            why,
-            withheld,
-            Box::pin(trip.relocate(to, self.leg.is_none(), matches!(why, WatchMove::Cut))),
-        );
+        let errand = Box::pin(trip.relocate(to, stranded, matches!(why, WatchMove::Cut)));
+        self.phase = Phase::Moving { why, stranded, errand };
         true
     }
 
-    fn arrive(&mut self, why: WatchMove, withheld: Option<Bytes>, result: Result<Moved<O>, Refused>) {
+    fn arrive(&mut self, why: WatchMove, stranded: bool, result: Result<Moved<O>, Refused>) {
         self.phase = Phase::Flowing;
         match result {
             // A side watch may have carried the resume point further meanwhile, but only across no events.
             Ok(Moved { leg, place }) => {
                 self.origin.settle(place, why);
                 self.cursor.resume(&self.query);
-                (self.leg, self.moved, self.failed_leaves, self.last_move) = (Some(leg), true, 0, Some(Instant::now()));
+                (self.leg, self.last_move, self.failed_leaves) = (Some(leg), Some(Instant::now()), 0);
+                if !stranded {
+                    (self.false_starts, self.withheld) = (0, None);
+                }
             }
-            Err(refused) if self.leg.is_some() => {
+            Err(_) if stranded => self.give_up(),
+            Err(_) if self.leg.is_none() => self.recover(WatchMove::Cut),
+            Err(refused) => {
                 self.failed_leaves = self.failed_leaves.saturating_add(matches!(why, WatchMove::Leaving).into());
                 if refused == Refused::Expired {
                     self.refresh(None);
                 }
             }
-            // It had a backend when it set out.
-            Err(Refused::Unavailable) if self.false_starts == 0 => self.recover(WatchMove::Cut, withheld),
-            Err(_) => self.give_up(withheld),
         }
     }
 
-    /// The leg is gone. `withheld` is an error for the client, if no other backend does better.
-    fn recover(&mut self, why: WatchMove, withheld: Option<Bytes>) {
+    /// The leg is gone.
+    fn recover(&mut self, why: WatchMove) {
         self.leg = None;
-        let hasty = self.last_move.is_some_and(|moved| moved.elapsed() < SETTLED);
-        self.false_starts = if hasty { self.false_starts + 1 } else { 1 };
-        if self.false_starts > MOST_FALSE_STARTS || !self.depart(why, None, withheld.clone()) {
-            self.give_up(withheld);
+        if self.last_move.is_some_and(|moved| moved.elapsed() >= SETTLED) {
+            (self.false_starts, self.withheld) = (0, None);
+        }
+        self.false_starts += 1;
+        if self.false_starts > MOST_FALSE_STARTS || !self.depart(why, None) {
+            self.give_up();
         }
     }
 
-    fn give_up(&mut self, withheld: Option<Bytes>) {
-        match withheld {
+    fn give_up(&mut self) {
+        match self.withheld.take() {
             Some(error) => self.phase = Phase::Ending(error, Ok(Chunk::End)),
             None => self.finish(End::WatchNotMoved),
         }
@@ -236,14 +242,18 @@ impl<O: Origin> Watch<O> {
             && event.kind == EventKind::Error
             && is_first
             && self.resume_point().is_some()
-            && (self.moved || watch::says_expired(bytes))
+            && (self.last_move.is_some() || watch::says_expired(bytes))
         {
             // A backend that restarted lately lacks history that the others have.
-            self.recover(WatchMove::Expired, (!self.moved).then(|| bytes.clone()));
+            if self.last_move.is_none() {
+                self.withheld = Some(bytes.clone());
+            }
+            self.recover(WatchMove::Expired);
             return None;
         }
         let (could_move, is_event) = (self.resume_point().is_some(), matches!(item, Item::Event(..)));
         let verdict = self.cursor.advance(item);
+        self.withheld = None;
         if could_move != self.resume_point().is_some() {
             self.origin.set_movable(!could_move);
         }
@@ -319,7 +329,7 @@ impl<O: Origin> Source for Watch<O> {
                     let unfinished = leg.unfinished();
                     self.leg_ended(unfinished, end);
                 }
-                Err(Err(Cut)) => self.recover(WatchMove::Cut, None),
+                Err(Err(Cut)) => self.recover(WatchMove::Cut),
             }
         }
     }

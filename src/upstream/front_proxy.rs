@@ -10,13 +10,17 @@ use http::header::CONTENT_TYPE;
 use http::{Request, Response, StatusCode};
 use http_body_util::Full;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::probe::{Session, Target, secure};
 use super::settings::Settings;
 use super::{Backend, Pool, State, Verdict};
 use crate::k8s::identity::{CREDENTIAL_ID_KEY, User};
 use crate::tls::Roots;
+
+/// The least time between two checks of a backend: usually, and while it has no verdict.
+const SPACING: Duration = Duration::from_secs(1);
+const HURRY: Duration = Duration::from_millis(50);
 
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const REVIEW: &str = r#"{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1"}"#;
@@ -77,8 +81,12 @@ pub async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
             }
         }
         drop(settings);
-        sleep(Duration::from_millis(50)).await;
+        let checked = Instant::now();
         let _ = timeout(pause, backend.check_wanted.notified()).await;
+        // Clients' 401s ask for checks too. Only users who wait for a verdict are worth a hurry.
+        while checked.elapsed() < if backend.standing().verdict == Verdict::Pending { HURRY } else { SPACING } {
+            sleep(HURRY).await;
+        }
     }
 }
 

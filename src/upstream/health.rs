@@ -40,7 +40,8 @@ pub async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
         }
         let (before, state) = (backend.probed(), finding.state.unwrap_or(backend.probed()));
         let went_away = state != before && state >= State::Draining && !prober.is_connected();
-        if std::mem::take(&mut prober.interrupted) || went_away {
+        let came_back = state == State::Ready && before > State::Unknown;
+        if std::mem::take(&mut prober.interrupted) || went_away || came_back {
             backend.doubt();
         } else if state != before && state == State::Ready {
             backend.recheck();

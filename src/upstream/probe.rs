@@ -241,10 +241,17 @@ async fn plain(settings: &Settings, target: &Target) -> Result<TcpStream, Failur
     connected.await.map_err(Failure::connect)
 }
 
+/// The handshake is finished even when the caller has lost interest, since an apiserver logs one that is broken off.
 pub async fn secure(settings: &Settings, target: &Target, dialer: &Dialer) -> Result<Tls, Failure> {
     let (socket, name) = (Socket::new(plain(settings, target).await?), settings.server_name(&target.name));
-    let stream = dialer.handshake(socket, target.address, &name, settings.timeouts.handshake).await;
-    stream.map_err(|failure| Failure::Handshake(failure.into()))
+    let (dialer, address, patience) = (dialer.clone(), target.address, settings.timeouts.handshake);
+    let (done, result) = oneshot::channel();
+    tokio::task::spawn_local(async move {
+        if let Err(Ok(mut unwanted)) = done.send(dialer.handshake(socket, address, &name, patience).await) {
+            let _ = timeout(patience, unwanted.shutdown()).await;
+        }
+    });
+    result.await.map_err(|error| Failure::broken(&error))?.map_err(|failure| Failure::Handshake(failure.into()))
 }
 
 impl Finding {

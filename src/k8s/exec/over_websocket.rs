@@ -52,7 +52,7 @@ impl WebSocket {
     pub fn failure(&self, status: &[u8]) -> Vec<u8> {
         let mut frames = if self.unfinished.is_some() { vec![FIN | CONTINUATION, 0] } else { Vec::new() };
         frames.push(FIN | BINARY);
-        // A Status is always longer than the 125 bytes that the short form holds, and never near 64 KiB.
+        // A Status with a reason is longer than the 125 bytes that the short form holds, and never near 64 KiB.
         frames.push(126);
         frames.extend((status.len() as u16 + 1).to_be_bytes());
         frames.push(ERROR_CHANNEL);
