@@ -3,8 +3,21 @@
 use http::StatusCode;
 use serde_json::json;
 
-/// What an apiserver with `--shutdown-send-retry-after` answers, before it looks at the request.
-pub const SHUTTING_DOWN: &[u8] = b"The apiserver is shutting down, please try again later.";
+/// Neither shutdown answer is longer.
+pub const SHUTDOWN_ANSWER_BYTES: usize = 256;
+
+/// Whether this is one of the two answers that a stopping apiserver gives in place of handling a request: the 429 with
+/// `--shutdown-send-retry-after`, and the 503 without.
+pub fn is_shutdown_answer(code: StatusCode, body: &[u8]) -> bool {
+    match code {
+        StatusCode::TOO_MANY_REQUESTS => {
+            body.trim_ascii_end() == b"The apiserver is shutting down, please try again later."
+        }
+        StatusCode::SERVICE_UNAVAILABLE => serde_json::from_slice::<serde_json::Value>(body)
+            .is_ok_and(|status| status["kind"] == "Status" && status["message"] == "apiserver is shutting down"),
+        _ => false,
+    }
+}
 
 /// A failure in JSON. The message says that it comes from us, since clients take it for the apiserver's.
 pub fn failure(code: StatusCode, message: &str, retry_after_seconds: Option<u32>) -> Vec<u8> {

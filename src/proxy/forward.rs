@@ -6,9 +6,9 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::RETRY_AFTER;
 use http::request::Parts;
-use http::{HeaderMap, Request, Response, StatusCode, Uri, Version};
+use http::{Request, Response, StatusCode, Uri, Version};
 use tokio::time::timeout;
 
 use super::client::Client;
@@ -22,7 +22,7 @@ use super::{hop, watch};
 use crate::config::Balance;
 use crate::failure::Failure;
 use crate::k8s::request::{Class, Kind, Target};
-use crate::k8s::status::SHUTTING_DOWN;
+use crate::k8s::status::{SHUTDOWN_ANSWER_BYTES, is_shutdown_answer};
 use crate::net::body::{Chunk, Source};
 use crate::telemetry::metrics::Replay;
 use crate::upstream::connections::{self, Download};
@@ -199,12 +199,12 @@ async fn await_verdict(pool: &Pool, wish: &Wish) {
 
 /// Behind a `proxy` path, a pod could give this answer after it has acted.
 fn is_like_shutdown(response: &Response<Download>, kind: Kind) -> bool {
-    let shape = |headers: &HeaderMap| {
-        headers.contains_key(RETRY_AFTER)
-            && headers.get(CONTENT_TYPE).is_some_and(|value| value.as_bytes().starts_with(b"text/plain"))
-            && !headers.keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
-    };
-    response.status() == StatusCode::TOO_MANY_REQUESTS && kind.target != Target::Proxied && shape(response.headers())
+    let status = response.status();
+    (status == StatusCode::TOO_MANY_REQUESTS || status == StatusCode::SERVICE_UNAVAILABLE)
+        && kind.target != Target::Proxied
+        && response.headers().contains_key(RETRY_AFTER)
+        // Priority and Fairness marks what it has seen, which is past the point of these answers.
+        && !response.headers().keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
 }
 
 /// Reads as much of the body as it takes to tell, and keeps that for the client.
@@ -212,12 +212,12 @@ async fn unless_shutdown(response: Response<Download>) -> Option<Response<Relaye
     let (head, mut body) = response.into_parts();
     let (mut read, mut text) = (VecDeque::new(), Vec::new());
     let compare = async {
-        while text.len() <= SHUTTING_DOWN.len() + 1 && read.len() <= SHUTTING_DOWN.len() + 2 {
+        while text.len() <= SHUTDOWN_ANSWER_BYTES && read.len() <= SHUTDOWN_ANSWER_BYTES {
             let chunk = poll_fn(|cx| body.poll_chunk(cx)).await;
             let Ok(Chunk::Data(data)) = &chunk else {
                 let ended = chunk.is_ok();
                 read.push_back(chunk);
-                return ended && text.trim_ascii_end() == SHUTTING_DOWN;
+                return ended && is_shutdown_answer(head.status, &text);
             };
             text.extend_from_slice(data);
             read.push_back(chunk);

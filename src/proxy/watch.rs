@@ -162,7 +162,7 @@ impl<O: Origin> Watch<O> {
                 }
             }
             Order::Rebalance(to) if flowing && to != self.origin.backend() => {
-                drop(self.depart(WatchMove::Rebalance, Some(to)))
+                self.depart(WatchMove::Rebalance, Some(to));
             }
             Order::Refresh { wake } if wake.is_some() || self.last_event.is_none_or(|event| event.elapsed() > BUSY) => {
                 self.refresh(wake);

@@ -29,7 +29,7 @@ pub async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
         if let Some(failure) = finding.handshake {
             handshakes::report(Arc::unwrap_or_clone(failure));
         }
-        if finding.unauthorised && !std::mem::replace(&mut warned, true) {
+        if finding.unauthorised && finding.state == Some(State::Ready) && !std::mem::replace(&mut warned, true) {
             tracing::warn!(
                 pool = &*pool.name,
                 backend = %backend.address,

@@ -23,11 +23,13 @@ use super::settings::Settings;
 use super::{State, Tls, connect};
 use crate::config::{HostPort, PoolKind, Scheme};
 use crate::failure::{Failure, Handshake};
-use crate::k8s::status::SHUTTING_DOWN;
+use crate::k8s::status::is_shutdown_answer;
 use crate::net::{Socket, Task, descriptors};
 
 /// A backend that shows signs of life gets this long to answer before it counts as unready.
 const SLOW: Duration = Duration::from_secs(10);
+/// A starting apiserver forbids everything until it has read its RBAC rules, and clients do not retry a 403.
+const STARTING: Duration = Duration::from_secs(10);
 /// Of an answer's body; a ConfigMap holds at most 1 MiB.
 const BODY_LIMIT: usize = 2 << 20;
 
@@ -38,6 +40,8 @@ pub struct Prober {
     pinger: Pinger,
     /// A connection that should have stayed open has closed since this was last cleared.
     pub interrupted: bool,
+    /// When the latest probe said that the backend was not ready.
+    last_down: Option<Instant>,
 }
 
 /// Where to ask.
@@ -73,7 +77,7 @@ enum Pinger {
 impl Prober {
     pub fn new(settings: Arc<Settings>, mut target: Target) -> Self {
         target.address.set_port(settings.config.health.port.unwrap_or(target.address.port()));
-        Self { settings, target, session: None, pinger: Pinger::Wanted, interrupted: false }
+        Self { settings, target, session: None, pinger: Pinger::Wanted, interrupted: false, last_down: None }
     }
 
     pub async fn probe(&mut self) -> Finding {
@@ -90,6 +94,9 @@ impl Prober {
                 Finding::new(State::Unreachable, format!("no answer to probes or pings in {patience:?}"))
             }
         };
+        if finding.state > Some(State::Unknown) && !finding.unauthorised {
+            self.last_down = Some(Instant::now());
+        }
         if !self.interrupted && finding.state != Some(State::Unreachable) {
             self.pinger = pinger;
         }
@@ -140,7 +147,7 @@ impl Prober {
         {
             return Finding::failed(Failure::Handshake(Arc::new(failure)));
         }
-        answer.map_or_else(Finding::failed, |answer| judge(&answer, &self.settings))
+        answer.map_or_else(Finding::failed, |answer| judge(&answer, &self.settings, self.last_down))
     }
 
     async fn connect(&self) -> Result<Session, Failure> {
@@ -171,15 +178,19 @@ impl Prober {
     }
 }
 
-fn judge(answer: &Response<Vec<u8>>, settings: &Settings) -> Finding {
+fn judge(answer: &Response<Vec<u8>>, settings: &Settings, last_down: Option<Instant>) -> Finding {
     let (status, body) = (answer.status(), String::from_utf8_lossy(answer.body()));
     let said = format!("{} answered {}", settings.config.health.path.path(), status.as_u16());
     let failing: Vec<_> = body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).take(5).collect();
     match status.as_u16() {
         200..=299 => Finding::new(State::Ready, said),
         300..=399 if settings.config.kind == PoolKind::Tcp => Finding::new(State::Ready, said),
+        403 if last_down.is_some_and(|down| down.elapsed() < STARTING) => Finding {
+            unauthorised: true,
+            ..Finding::new(State::Unready, format!("{said}, as it does while it starts"))
+        },
         401 | 403 => Finding { unauthorised: true, ..Finding::new(State::Ready, said) },
-        _ if body.contains("[-]shutdown failed") || answer.body().starts_with(SHUTTING_DOWN) => {
+        _ if body.contains("[-]shutdown failed") || is_shutdown_answer(status, answer.body()) => {
             Finding::new(State::Draining, "it is shutting down")
         }
         429 => Finding { state: None, ..Finding::new(State::Ready, said) },
