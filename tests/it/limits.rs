@@ -84,7 +84,7 @@ async fn memory_does_not_grow_with_the_size_of_a_body() {
     let before = rig.memory();
     let (upload, body) = pipe();
     let call = Call::new("POST", "/api/v1/configmaps").body(body).hold();
-    let send = async |feed: Feed| {
+    let send = async |feed: &Feed| {
         for _ in 0..32 {
             assert!(feed.send(vec![7; CHUNK]).await);
         }
@@ -100,11 +100,15 @@ async fn memory_does_not_grow_with_the_size_of_a_body() {
         assert_eq!(total, 32 * CHUNK);
         assert!(peak < 20 << 20, "32 MiB each way cost {peak} bytes");
     };
-    tokio::join!(send(upload), async { receive(client.open(call).await.body).await }, async {
-        let mut held = rig.backends.held().await;
-        let download = held.stream(&[]);
-        tokio::join!(receive(held.body), send(download));
-    });
+    tokio::join!(
+        async move { send(&{ upload }).await },
+        async { receive(client.open(call).await.body).await },
+        async {
+            let mut held = rig.backends.held().await;
+            let download = held.stream(&[]);
+            tokio::join!(receive(held.body), send(&download));
+        }
+    );
 }
 
 #[tokio::test]

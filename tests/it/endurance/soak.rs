@@ -3,11 +3,11 @@
 //! `SOAK_MINUTES` sets the length. There are ten reloads and two kills a minute.
 
 use super::mib;
-use crate::support::exec::{echoing_exec, spdy_data, spdy_frames};
+use crate::support::exec::{spdy_data, spdy_frames, try_echoing_exec};
 use crate::support::*;
 use futures_util::future::join_all;
 use serde_json::json;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
@@ -16,6 +16,7 @@ struct Soak {
     rig: Rig,
     start: Instant,
     minutes: u64,
+    a_backend_is_dead: Cell<bool>,
     tally: RefCell<BTreeMap<&'static str, u64>>,
 }
 
@@ -29,7 +30,8 @@ async fn soak() {
     pause(3000).await;
     let before = at_rest(&rig).await;
 
-    let soak = Soak { rig, start: Instant::now(), minutes, tally: RefCell::default() };
+    let soak =
+        Soak { rig, start: Instant::now(), minutes, a_backend_is_dead: Cell::new(false), tally: RefCell::default() };
     let alice = soak.rig.dial().cert(&Spec::user("alice").issue());
     let users = [alice.clone(), soak.rig.dial().token("token-bob")];
     let (memory, ..) = tokio::join!(
@@ -102,9 +104,11 @@ impl Soak {
     async fn kill_backends(&self) {
         for (round, backend) in (0..self.minutes * 2).zip(self.rig.backends.iter().cycle()) {
             self.reach(round * 30 + 15).await;
+            self.a_backend_is_dead.set(true);
             backend.kill();
             pause(3000).await;
             backend.start();
+            self.a_backend_is_dead.set(false);
             self.count("backend kills");
         }
     }
@@ -144,7 +148,13 @@ impl Soak {
     async fn watch(&self, dial: &Dial) {
         while self.goes_on() {
             let mut last = self.rig.backends.store.revision();
-            let mut watch = dial.h2().await.stream(&format!("/api/v1/pods?watch=true&resourceVersion={last}")).await;
+            let call = Call::get(&format!("/api/v1/pods?watch=true&resourceVersion={last}"));
+            let Ok(Opened { status: http::StatusCode::OK, body: mut watch, .. }) = dial.h2().await.try_open(call).await
+            else {
+                self.count("FAULT: refused watches");
+                pause(1000).await;
+                continue;
+            };
             self.count("watches");
             for _ in (0..fastrand::u32(1..400)).take_while(|_| self.goes_on()) {
                 let Some(event) = watch.event().await else {
@@ -163,7 +173,14 @@ impl Soak {
 
     async fn exec(&self, dial: &Dial) {
         while self.goes_on() {
-            let mut exec = echoing_exec(dial).await;
+            let Ok(mut exec) = try_echoing_exec(dial).await else {
+                self.count(if self.near_a_kill() {
+                    "execs that were opening at a kill"
+                } else {
+                    "FAULT: refused execs"
+                });
+                continue;
+            };
             self.count("execs");
             for _ in (0..fastrand::u32(1..60)).take_while(|_| self.goes_on()) {
                 let frame = spdy_data(3, false, &noise(fastrand::usize(..30_000)));
@@ -218,7 +235,7 @@ impl Soak {
     }
 
     fn near_a_kill(&self) -> bool {
-        (15..19).contains(&(self.start.elapsed().as_secs() % 30))
+        self.a_backend_is_dead.get()
     }
 
     fn goes_on(&self) -> bool {

@@ -96,16 +96,23 @@ pub fn websocket_frames(mut bytes: &[u8]) -> Vec<(u8, Vec<u8>)> {
 
 /// Opens an exec over SPDY on a mock that echoes: what the client sends as output comes back as output.
 pub async fn echoing_exec(dial: &super::Dial) -> Wire {
+    try_echoing_exec(dial).await.expect("the exec did not open")
+}
+
+pub async fn try_echoing_exec(dial: &super::Dial) -> Result<Wire, String> {
     let mut wire = dial.wire().await;
     wire.send(dial.upgrade_request("POST", EXEC, "SPDY/3.1", "X-Stream-Protocol-Version: v4.channel.k8s.io\r\n")).await;
-    assert_eq!(wire.head().await.status(), 101);
+    let head = wire.head().await;
+    if head.status() != 101 {
+        return Err(format!("{head:?}"));
+    }
     let mut spdy = Spdy::default();
     let streams =
         [spdy.open_stream(1, "error"), spdy.open_stream(3, "stdout"), spdy.accept_stream(1), spdy.accept_stream(3)]
             .concat();
-    wire.send(&streams).await;
-    wire.exactly(streams.len()).await;
-    wire
+    let _ = wire.try_send(&streams).await;
+    while wire.buffer.len() < streams.len() && wire.fill().await {}
+    if std::mem::take(&mut wire.buffer) == streams { Ok(wire) } else { Err("its streams did not open".into()) }
 }
 
 /// Sends a frame through an [`echoing_exec`] and expects it back.
