@@ -9,7 +9,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use humantime::format_rfc3339_seconds as date;
 use serde::{Deserialize, Serialize};
-use tracing::field::display;
 
 use crate::failure::{Cause, Handshake, Side};
 use crate::text::{List, rfc3339};

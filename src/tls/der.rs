@@ -122,7 +122,7 @@ impl<'a> Reader<'a> {
         let (&[tag, first], rest) = self.0.split_first_chunk()?;
         let (length, rest) = match first {
             _ if tag & 0x1f == 0x1f => return None,
-            0..0x80 => (usize::from(first), rest),
+            0..=0x7f => (usize::from(first), rest),
             0x81..=0x84 => {
                 let (digits, rest) = rest.split_at_checked(usize::from(first & 0x7f))?;
                 let length = digits.iter().fold(0, |length, &digit| length << 8 | usize::from(digit));

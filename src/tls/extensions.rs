@@ -115,7 +115,7 @@ impl<'a> Extensions<'a> {
     fn basic_constraints(&mut self, mut fields: Reader<'_>) -> Option<()> {
         self.is_ca = Some(fields.optional_boolean()?);
         if fields.next_is(der::INTEGER) {
-            self.max_intermediates = usize::try_from(fields.small_integer(der::INTEGER)?).ok();
+            self.max_intermediates = Some(usize::try_from(fields.small_integer(der::INTEGER)?).ok()?);
         }
         Some(())
     }

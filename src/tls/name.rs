@@ -23,14 +23,14 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// `None` for a malformed certificate, and for one whose user, group or UID is not UTF-8.
+    /// `None` for a malformed certificate.
     pub fn of(der: &[u8]) -> Option<Self> {
         let name = Certificate::parse(der).ok()?.subject;
-        let all = |oid| name.values(oid).map(|value| str::from_utf8(value).ok().map(str::to_owned));
+        let all = |oid| name.values(oid).map(str::to_owned);
         Some(Self {
-            common_name: all(COMMON_NAME).last().unwrap_or(Some(String::new()))?,
-            organizations: all(ORGANIZATION).collect::<Option<_>>()?,
-            uids: all(KUBERNETES_UID).collect::<Option<_>>()?,
+            common_name: all(COMMON_NAME).last().unwrap_or_default(),
+            organizations: all(ORGANIZATION).collect(),
+            uids: all(KUBERNETES_UID).collect(),
         })
     }
 }
@@ -38,7 +38,7 @@ impl Subject {
 pub struct Name<'a> {
     /// Names are equal when these bytes are.
     pub der: &'a [u8],
-    attributes: Vec<(&'a [u8], Cow<'a, [u8]>)>,
+    attributes: Vec<(&'a [u8], Cow<'a, str>)>,
 }
 
 impl<'a> Name<'a> {
@@ -60,20 +60,16 @@ impl<'a> Name<'a> {
 
     /// Such as `O=system:nodes, CN=system:node:a`, safe to print.
     pub fn text(&self) -> String {
-        let parts: Vec<String> = self
-            .attributes
-            .iter()
-            .map(|(oid, value)| format!("{}={}", label(oid), String::from_utf8_lossy(value)))
-            .collect();
+        let parts: Vec<String> = self.attributes.iter().map(|(oid, value)| format!("{}={value}", label(oid))).collect();
         printable(&parts.join(", "), SHOWN_CHARACTERS)
     }
 
-    fn values(&self, wanted: &'static [u8]) -> impl Iterator<Item = &[u8]> {
+    fn values(&self, wanted: &'static [u8]) -> impl Iterator<Item = &str> {
         self.attributes.iter().filter(move |(oid, _)| *oid == wanted).map(|(_, value)| &**value)
     }
 }
 
-fn decode_string(tag: u8, value: &[u8]) -> Option<Cow<'_, [u8]>> {
+fn decode_string(tag: u8, value: &[u8]) -> Option<Cow<'_, str>> {
     const UTF8: u8 = 12;
     const NUMERIC: u8 = 18;
     const PRINTABLE: u8 = 19;
@@ -81,19 +77,21 @@ fn decode_string(tag: u8, value: &[u8]) -> Option<Cow<'_, [u8]>> {
     const IA5: u8 = 22;
     const BMP: u8 = 30;
     let valid = match tag {
-        UTF8 => str::from_utf8(value).is_ok(),
+        UTF8 => true,
         NUMERIC => value.iter().all(|byte| byte.is_ascii_digit() || *byte == b' '),
         PRINTABLE => value.iter().all(|byte| byte.is_ascii_alphanumeric() || b" '()+,-./:=?*&".contains(byte)),
-        TELETEX => true,
+        // Latin-1, as since Go 1.25. Before, Go took the bytes as they were, which is the same for ASCII.
+        TELETEX => return Some(value.iter().copied().map(char::from).collect()),
         IA5 => value.is_ascii(),
         BMP => {
             let (pairs, []) = value.as_chunks() else { return None };
-            let units: Vec<u16> = pairs.iter().copied().map(u16::from_be_bytes).collect();
-            return Some(String::from_utf16_lossy(units.strip_suffix(&[0]).unwrap_or(&units)).into_bytes().into());
+            let units = pairs.strip_suffix(&[[0, 0]]).unwrap_or(pairs).iter().map(|&pair| u16::from_be_bytes(pair));
+            let is_character = |unit: &u16| !matches!(unit, 0xfdd0..=0xfdef | 0xfffe..);
+            return units.map(|unit| char::from_u32(Some(unit).filter(is_character)?.into())).collect();
         }
         _ => false,
     };
-    valid.then_some(Cow::Borrowed(value))
+    str::from_utf8(value).ok().filter(|_| valid).map(Cow::Borrowed)
 }
 
 fn label(oid: &[u8]) -> &'static str {

@@ -68,12 +68,6 @@ impl Roots {
         other.0.iter().all(|root| self.contains(&root.der))
     }
 
-    /// The certificates that both bundles hold. May be empty, and then trusts nobody.
-    pub fn intersection(&self, other: &Self) -> Self {
-        let shared = self.0.iter().filter(|root| other.contains(&root.der));
-        Self(shared.filter_map(|root| Root::new(root.der.clone(), root.info.file.as_deref())).collect())
-    }
-
     pub fn certificates(&self) -> impl Iterator<Item = &Arc<CertificateInfo>> {
         self.0.iter().map(|root| &root.info)
     }

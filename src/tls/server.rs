@@ -16,10 +16,12 @@ use super::{KeyPair, Refused, Roots};
 
 /// The hints share a 16-bit length. Past this there are none, which invites any certificate.
 const MAX_HINT_BYTES: usize = 32 * 1024;
+/// A ticket comes back inside a ClientHello, which has a limit. A client with a longer chain gets none.
+const MAX_SESSION_BYTES: usize = 12 * 1024;
 
 /// One for the process, so that sessions outlive a reload. A ticket holds the client's chain, not a verdict on it.
 static TICKETER: LazyLock<Option<Arc<dyn ProducesTickets>>> =
-    LazyLock::new(|| rustls::crypto::aws_lc_rs::Ticketer::new().ok());
+    LazyLock::new(|| Some(Arc::new(SmallTickets(rustls::crypto::aws_lc_rs::Ticketer::new().ok()?)) as _));
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MinVersion {
@@ -50,6 +52,27 @@ pub fn server_config(key_pair: &KeyPair, client_ca: Option<&Roots>, min_version:
         config.ticketer = ticketer.clone();
     }
     Arc::new(config)
+}
+
+#[derive(Debug)]
+struct SmallTickets(Arc<dyn ProducesTickets>);
+
+impl ProducesTickets for SmallTickets {
+    fn enabled(&self) -> bool {
+        self.0.enabled()
+    }
+
+    fn lifetime(&self) -> u32 {
+        self.0.lifetime()
+    }
+
+    fn encrypt(&self, session: &[u8]) -> Option<Vec<u8>> {
+        (session.len() <= MAX_SESSION_BYTES).then(|| self.0.encrypt(session))?
+    }
+
+    fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
+        self.0.decrypt(ticket)
+    }
 }
 
 #[derive(Debug)]

@@ -20,6 +20,8 @@ use crate::tls::{self, CertificateInfo, KeyPair, Roots};
 
 /// Enough to tell a TLS record from an HTTP status line.
 const RECORD_HEADER: usize = 5;
+/// Short, since a request may be waiting to go to another backend.
+const SECOND_LOOK: Duration = Duration::from_millis(500);
 
 /// Makes connections with one identity. Clones share their TLS sessions.
 #[derive(Clone)]
@@ -104,10 +106,26 @@ async fn greet(socket: &mut Socket, hello: &[u8], dialled: Dialled<'_>) -> Resul
     let _ = socket.write_all(hello).await;
     while socket.unread().len() < RECORD_HEADER && matches!(socket.read_ahead().await, Ok(1..)) {}
     match socket.unread() {
-        [] => Err(Box::new(dialled.closed_early())),
+        [] => Err(Box::new(match plain_answer(dialled.address).await {
+            Some(answer) => dialled.answered_with(&answer),
+            None => dialled.closed_early(),
+        })),
         [21 | 22, 3, ..] => Ok(()),
         other => Err(Box::new(dialled.answered_with(other))),
     }
+}
+
+/// A plain etcd drops a ClientHello without a word, so only asking in HTTP shows what it is.
+async fn plain_answer(address: SocketAddr) -> Option<Vec<u8>> {
+    let ask = async {
+        let mut socket = Socket::new(TcpStream::connect(address).await.ok()?);
+        socket.write_all(b"GET / HTTP/1.0\r\n\r\n").await.ok()?;
+        socket.read_ahead().await.ok()?;
+        // A TLS port that takes pity on plain HTTP says 400.
+        let answer = socket.unread();
+        (answer.starts_with(b"HTTP/1.") && answer.get(9..12)? != b"400").then(|| answer.to_vec())
+    };
+    tokio::time::timeout(SECOND_LOOK, ask).await.ok()?
 }
 
 /// A connection of our own to a backend's traffic port, with the PROXY header that the pool sends.

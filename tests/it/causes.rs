@@ -276,6 +276,19 @@ async fn a_backends_first_bytes_are_named_for_what_they_are() {
 }
 
 #[tokio::test]
+async fn a_backend_that_drops_our_hello_is_plain_only_if_it_serves_http() {
+    for (status, reason) in [("404 Not Found", "speaks plain HTTP"), ("400 Bad Request", "without answering")] {
+        let backend = stand_in(move |mut stream| async move {
+            stream.read_u8().await.ok().filter(|&first| first == b'G')?;
+            stream.write_all(format!("HTTP/1.0 {status}\r\n\r\n").as_bytes()).await.ok().map(|()| stream)
+        });
+        let rig = before(backend.await).start().await;
+        until(reason, async || rig.status().await.to_string().contains(reason)).await;
+        assert_eq!(counted(&rig, "backend", "plain_http").await > 0, status.starts_with("404"));
+    }
+}
+
+#[tokio::test]
 async fn a_stalled_backend_times_out() {
     let rig = before(answering([]).await).set("timeouts.handshake", "200ms").start().await;
     recorded(&rig, "backend", "timeout", "in 200ms", "frozen").await;

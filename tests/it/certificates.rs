@@ -100,6 +100,21 @@ async fn a_backend_with_a_good_certificate_and_not_its_key_gets_nothing() {
 }
 
 #[tokio::test]
+async fn a_client_with_a_huge_certificate_can_come_back_though_it_cannot_resume() {
+    let rig = Rig::with(1).start().await;
+    for (padding, resumes) in [(1, true), (63_000, false)] {
+        let cert = Spec::nameless().common_name(&"x".repeat(padding)).common_name("zed").issue();
+        for version in [&TLS12, &TLS13] {
+            let dial = rig.dial().version(version).cert(&cert);
+            for resumed in [false, resumes] {
+                let client = dial.h2().await;
+                assert_eq!((client.get("/api").await.status.as_u16(), client.resumed), (200, resumed));
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn start_and_reload_refuse_a_certificate_that_trusted_by_would_reject() {
     let route = json!([{"names": ["api.test"], "trusted_by": "ca.crt"}]);
     let rig = Rig::with(1).set("listeners.api.routes", route).start().await;

@@ -94,7 +94,10 @@ async fn ask_one(config: &Config, index: usize, backend: &Backend) -> Vec<Backen
     let routes: Vec<_> = routes.filter(|route| route.pool == index && route.mode == Mode::Passthrough).collect();
     let mut reports = Vec::new();
     for inspection in inspections {
-        let visit = Visit { config, pool, backend, address: inspection.address };
+        // One that has just left the probe unanswered is not waited for at length.
+        let silent = inspection.state == State::Unreachable;
+        let patience = if silent { pool.health.timeout } else { config.timeouts.handshake };
+        let visit = Visit { config, pool, backend, address: inspection.address, patience };
         reports.push(report(Some(inspection.address), visit.checks(inspection, &routes).await));
     }
     reports
@@ -105,13 +108,12 @@ struct Visit<'a> {
     pool: &'a Arc<Pool>,
     backend: &'a Backend,
     address: SocketAddr,
+    /// For a handshake.
+    patience: Duration,
 }
 
 impl Visit<'_> {
     async fn checks(&self, inspection: Inspection, routes: &[&Route]) -> Vec<Check> {
-        if inspection.state == State::Unreachable {
-            return vec![unreachable(&inspection.reason)];
-        }
         let health = &self.pool.health;
         let speaks_tls =
             self.pool.kind == PoolKind::Apiserver || (health.scheme == Scheme::Https && health.port.is_none());
@@ -196,7 +198,7 @@ impl Visit<'_> {
         name: &ServerName<'static>,
     ) -> Result<(Arc<CertificateInfo>, Vec<CertificateDer<'static>>), Box<Check>> {
         let dialer = Dialer::new(roots, self.pool.health.key_pair.as_ref(), &[]);
-        let handshake = dialer.handshake(self.connect().await?, self.address, name, self.config.timeouts.handshake);
+        let handshake = dialer.handshake(self.connect().await?, self.address, name, self.patience);
         let mut stream = handshake.await.map_err(|failure| Check::of_handshake(topic, &failure))?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         // Closing with its tickets unread would reset the connection, and put an error in the backend's log.
@@ -207,14 +209,11 @@ impl Visit<'_> {
     }
 
     async fn connect(&self) -> Result<Socket, Box<Check>> {
-        let opened = dial::open(self.pool, self.address, self.config.timeouts.connect).await;
-        opened.map_err(|error| Box::new(unreachable(&format!("cannot connect: {error}"))))
+        dial::open(self.pool, self.address, self.config.timeouts.connect).await.map_err(|error| {
+            let fix = "check that the backend runs, its address and port, and any firewall on the way";
+            Box::new(Check::new(Topic::Connect, Outcome::Failed, format!("cannot connect: {error}")).fix(fix))
+        })
     }
-}
-
-fn unreachable(why: &str) -> Check {
-    Check::new(Topic::Connect, Outcome::Failed, why)
-        .fix("check that the backend runs, its address, and any firewall on the way")
 }
 
 fn readiness(inspection: &Inspection) -> Check {
