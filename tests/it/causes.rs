@@ -44,6 +44,10 @@ fn alert(description: u8) -> Vec<u8> {
     vec![21, 3, 3, 0, 2, 2, description]
 }
 
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
 fn store(ca: &Ca) -> Arc<rustls::RootCertStore> {
     let mut store = rustls::RootCertStore::empty();
     store.add(ca.der.clone()).unwrap();
@@ -52,7 +56,7 @@ fn store(ca: &Ca) -> Arc<rustls::RootCertStore> {
 
 /// Connects as a client that verifies, and that must refuse what it gets.
 async fn refuse(rig: &Rig, name: &str, trusted: &Ca, version: &'static rustls::SupportedProtocolVersion) {
-    let builder = rustls::ClientConfig::builder_with_protocol_versions(&[version]);
+    let builder = rustls::ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[version]).unwrap();
     let config = builder.with_root_certificates(store(trusted)).with_no_client_auth();
     let stream = TcpStream::connect(rig.address("api")).await.unwrap();
     let handshake = TlsConnector::from(Arc::new(config)).connect(name.to_owned().try_into().unwrap(), stream);
@@ -85,8 +89,11 @@ async fn answering(bytes: impl Into<Vec<u8>>) -> SocketAddr {
 
 /// Like etcd, it insists on a client certificate from the cluster's CA.
 async fn demanding(version: &'static rustls::SupportedProtocolVersion) -> SocketAddr {
-    let verifier = rustls::server::WebPkiClientVerifier::builder(store(&pki().ca)).build().unwrap();
-    let config = rustls::ServerConfig::builder_with_protocol_versions(&[version])
+    let verifier =
+        rustls::server::WebPkiClientVerifier::builder_with_provider(store(&pki().ca), provider()).build().unwrap();
+    let config = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(&[version])
+        .unwrap()
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(pki().server.certified())));
     let acceptor = TlsAcceptor::from(Arc::new(config));
