@@ -16,6 +16,14 @@ pub struct Directive {
     handled: Cell<bool>,
 }
 
+/// Refuses a file with more directives than a translation gets through in seconds.
+pub fn refuse_too_many(directives: &[Directive]) -> Result<(), Error> {
+    // A port for each of Kubernetes' node ports takes about half of this.
+    const MOST: usize = 50_000;
+    let past = directives.iter().flat_map(Directive::tree).nth(MOST);
+    past.map_or(Ok(()), |past| Err(past.error(format!("there are more than {MOST} directives"))))
+}
+
 impl Directive {
     /// `None` when there are no words.
     pub fn new(words: Vec<String>, block: Option<Vec<Self>>, place: Place) -> Option<Self> {

@@ -13,13 +13,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Machine;
-use super::directive::Directive;
+use super::directive::{Directive, refuse_too_many};
 use super::notes::Notes;
 use super::plan::Plan;
 use super::source::{self, Error};
 
 pub fn translate(path: &Path, machine: Machine, notes: &mut Notes) -> Result<Plan, Error> {
     let sections = syntax::parse(&source::read(path)?, path, machine.variable)?;
+    refuse_too_many(&sections)?;
     let proxies = proxies(&sections)?;
     let global = sections.iter().filter(|section| section.name == "global").flat_map(|global| global.take().children());
     let mut cx = Context {

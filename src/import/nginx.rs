@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use super::Machine;
-use super::directive::Directive;
+use super::directive::{Directive, refuse_too_many};
 use super::notes::{Kind, Notes, say};
 use super::plan::{Listener, Plan, everywhere};
 use super::source::Error;
@@ -21,6 +21,7 @@ use server::{Job, Listen, Proxy, Server};
 
 pub fn translate(path: &Path, machine: Machine, notes: &mut Notes) -> Result<Plan, Error> {
     let root = files::load(path, notes)?;
+    refuse_too_many(root.children())?;
     let blocks: Vec<_> = root.children().iter().filter(|block| matches!(&*block.name, "http" | "stream")).collect();
     let upstreams = blocks.iter().chain([&&root]).map(|block| block.named("upstream").count()).sum::<usize>();
     let passes = root.tree().iter().filter(|directive| directive.name == "proxy_pass").count();

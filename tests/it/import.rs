@@ -123,6 +123,8 @@ async fn no_door_opens_without_the_flag() {
         ("nginx", 3, site("location /private { return 404; }", "")),
         ("nginx", 3, site("location /api/v1/secrets { root /srv; }", "")),
         ("nginx", 3, site("location /x { deny all; proxy_pass https://192.0.2.11:6443; }", "")),
+        ("nginx", 3, site("rewrite ^ https://login.test permanent;", "")),
+        ("nginx", 3, site("location /apis { return 302 /login; }", "")),
         ("nginx", 3, site("some_module_auth on;", "")),
         ("nginx", 5, site("", "limit_except GET { deny all; }")),
         ("nginx", 5, site("", "auth_request /check;")),
@@ -143,6 +145,12 @@ async fn no_door_opens_without_the_flag() {
         ("haproxy", 2, LISTEN.replace("bind :6443", "bind :6443 interface eth1")),
         ("haproxy", 2, tls("ca-file ca.crt verify required")),
         ("haproxy", 2, tls("strict-sni")),
+        (
+            "haproxy",
+            4,
+            format!("{LISTEN}http-request deny\nfrontend f\nbind :1\ndefault_backend api")
+                .replace("bind :6443", "bind :2 ssl"),
+        ),
         ("haproxy", 5, tls("") + "acl bad path_end /exec\nhttp-request deny if bad"),
         ("haproxy", 4, tls("") + "http-request auth"),
         ("haproxy", 4, tls("") + "http-request lua.check"),
@@ -169,7 +177,11 @@ async fn no_door_opens_without_the_flag() {
 #[tokio::test]
 async fn a_guard_that_guards_nothing_imported_does_not_stop_it() {
     let other = "server { listen 80; auth_basic x; location / { root /srv; deny all; } }";
-    let outcome = import("nginx", format!("{}\n{other}", site("allow all; auth_basic off; # deny all;", ""))).await;
+    let outcome = import(
+        "nginx",
+        format!("{}\n{other}", site("allow all; auth_basic off; location /old { return 301 /new; } # deny all;", "")),
+    )
+    .await;
     assert!(outcome.says("old.conf:7: left out: `server`"), "{outcome:#?}");
     assert_eq!(settings(outcome)["listeners"].as_object().unwrap().len(), 1);
 }
@@ -201,6 +213,7 @@ async fn secrets_and_control_characters_are_never_echoed() {
 
 #[tokio::test]
 async fn bad_files_get_their_line_and_cause() {
+    let too_many = "a;\n".repeat(50_001);
     let cases = [
         ("nginx", "stream {\nserver {\n}", "old.conf:1: this block is never closed"),
         ("nginx", "a;\nb 1\n}", "old.conf:2: `b` lacks its `;`"),
@@ -218,6 +231,7 @@ async fn bad_files_get_their_line_and_cause() {
         ("nginx", "server {\nlisten\u{a0}1; }", "old.conf:2: the character U+00A0"),
         ("nginx", "\ninclude missing.conf;", "old.conf:2: cannot read missing.conf"),
         ("nginx", "\ninclude ./old.conf;", "old.conf:2: ./old.conf includes itself"),
+        ("nginx", &too_many, "old.conf:50001: there are more than 50000 directives"),
         ("nginx", "events {}", "balances no port"),
         ("haproxy", "listen a\nbind *:${PORT}", "old.conf:2: `${PORT}` belongs to a template"),
         ("haproxy", "listen a\nbind \":${APILB_UNSET}\"", "old.conf:2: the variable APILB_UNSET is not set"),

@@ -24,7 +24,7 @@ struct Rule<'a, T> {
 
 pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<(), Error> {
     if proxy.is_disabled() {
-        cx.notes.leave_out(proxy.section, "it is disabled");
+        leave_out(proxy, "it is disabled", cx);
         return Ok(());
     }
     let mut binds = Vec::new();
@@ -50,7 +50,7 @@ pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<(), E
         }
     }
     if refused.len() == binds.len() {
-        cx.notes.leave_out(proxy.section, refused[0].1);
+        leave_out(proxy, refused[0].1, cx);
         return Ok(());
     }
     refused.into_iter().for_each(|(line, why)| cx.notes.add(Kind::LeftOut, line, why));
@@ -147,11 +147,11 @@ fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Er
     statistics.extend(lines.all(&["http-request", "use-service", "prometheus-exporter"]));
     let answers = lines.all(&["http-request", "return", "status", "200"]);
     if monitor.is_none() && statistics.is_empty() && answers.is_empty() {
-        cx.notes.leave_out(proxy.section, "it leads to no server that apilb can find, and is no health port");
+        leave_out(proxy, "it leads to no server that apilb can find, and is no health port", cx);
         return Ok(());
     }
     if binds.iter().all(|bind| bind.tls) {
-        cx.notes.leave_out(proxy.section, "apilb's admin port speaks plain HTTP alone");
+        leave_out(proxy, "apilb's admin port speaks plain HTTP alone", cx);
         return Ok(());
     }
     for bind in binds {
@@ -184,4 +184,15 @@ fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Er
     }
     proxy.section.take();
     Ok(())
+}
+
+/// A `listen` section whose ports are left out can still be another frontend's backend, and then its rules count.
+fn leave_out(proxy: &Proxy, why: &str, cx: &mut Context) {
+    let mut lines = cx.proxies.iter().flat_map(|other| &other.lines.0);
+    let named =
+        lines.any(|line| matches!(&*line.name, "use_backend" | "default_backend") && line.arg(0) == proxy.name());
+    match named && proxy.section.name == "listen" {
+        true => cx.notes.add(Kind::LeftOut, proxy.section, format!("{why}, so its own ports are not imported")),
+        false => cx.notes.leave_out(proxy.section, why),
+    }
 }

@@ -33,6 +33,8 @@ const GUARDS: [(&str, &str); 5] = [
     ),
 ];
 
+const REDIRECTS: &str = "apilb redirects nothing";
+
 /// Gives a verdict on all that is left below `block`.
 pub fn sweep(block: &Directive, notes: &mut Notes) -> Result<(), Error> {
     for directive in block.children() {
@@ -64,6 +66,14 @@ fn verdict(directive: &Directive, parent: &Directive) -> Result<Verdict, Error> 
         (_, "off") if guard.is_some() || name == "proxy_cache" => moot,
         _ if let Some((_, why)) = guard => Verdict::restriction(why),
         ("proxy_pass_request_headers" | "proxy_pass_request_body", "off") => Verdict::restriction(say::RULE),
+        // A location that hides part of the API has its own note.
+        ("return", code) if parent.name == "location" && code.starts_with('3') => Verdict::left_out(REDIRECTS),
+        ("rewrite", pattern) if parent.name != "if" && redirects(directive) => {
+            match pattern.contains("api") || is_catch_all(pattern) {
+                true => Verdict::restriction(say::RULE),
+                false => Verdict::left_out(REDIRECTS),
+            }
+        }
         ("return", code) if parent.name == "if" || !code.starts_with('2') => Verdict::restriction(say::RULE),
         ("rewrite" | "proxy_pass" | "set", _) if parent.name == "if" => Verdict::restriction(say::RULE),
         ("proxy_timeout" | "proxy_read_timeout" | "proxy_send_timeout", _) => Verdict::idle_timeout(time(directive)?),
@@ -91,4 +101,12 @@ fn verdict(directive: &Directive, parent: &Directive) -> Result<Verdict, Error> 
         _ if name.starts_with("proxy_ssl") => Verdict::left_out("it applies to no pool, or another line overrides it"),
         _ => Verdict::unknown(name),
     })
+}
+
+fn redirects(rewrite: &Directive) -> bool {
+    matches!(rewrite.arg(2), "redirect" | "permanent") || rewrite.arg(1).contains("://")
+}
+
+fn is_catch_all(pattern: &str) -> bool {
+    !pattern.contains(|c: char| c.is_ascii_alphanumeric()) && pattern != "^/$"
 }

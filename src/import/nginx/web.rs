@@ -54,7 +54,7 @@ fn proxy(scope: &Scope, locations: &[&Directive], front: Front, cx: &mut Context
             other.take();
             pass.take();
             same.push(Scope(vec![scope.0[0], scope.0[1], other]));
-        } else if hides_api(other) {
+        } else if hides_api(other) || is_whole(other) {
             cx.notes.add(Kind::Restriction, other, "it kept these paths from the backends; apilb proxies them all");
         } else {
             cx.notes.add(Kind::LeftOut, other, "apilb sends every path to the pool");
