@@ -104,17 +104,20 @@ fn exec_frames(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("exec");
     group.throughput(Throughput::Elements(FRAMES as u64));
 
-    let (mut opening, mut keystroke) = (Vec::new(), Vec::new());
+    let (mut opening, mut reply, mut keystroke) = (Vec::new(), Vec::new(), Vec::new());
     let block = spdy::HeaderWriter::new().write(&[("streamtype", "error")]);
     spdy::Frame::SynStream { stream: 1, fin: false, block }.encode(&mut opening);
+    spdy::Frame::SynReply { stream: 1, fin: false, block: spdy::HeaderWriter::new().write(&[]) }.encode(&mut reply);
     spdy::Frame::Data { stream: 3, fin: false, payload: "x".into() }.encode(&mut keystroke);
     let spdy = [("upgrade", "SPDY/3.1"), ("x-stream-protocol-version", "v4.channel.k8s.io")];
     let websocket = [("upgrade", "websocket"), ("sec-websocket-protocol", "v5.channel.k8s.io")];
-    for (name, headers, opening, frame) in
-        [("SPDY frames", spdy, &opening[..], &keystroke[..]), ("WebSocket frames", websocket, &[], b"\x82\x02\x01x")]
-    {
+    for (name, headers, opening, reply, frame) in [
+        ("SPDY frames", spdy, &opening[..], &reply[..], &keystroke[..]),
+        ("WebSocket frames", websocket, &[], &[], b"\x82\x02\x01x"),
+    ] {
         let mut tracker = exec::Tracker::new(&header_map(&headers)).unwrap();
         tracker.client_sent(opening);
+        tracker.backend_sent(reply);
         let frames = frame.repeat(FRAMES);
         group.bench_function(name, |bencher| {
             bencher.iter(|| assert_eq!(tracker.backend_sent(black_box(&frames)).whole, frames.len()));
