@@ -32,4 +32,5 @@ mod silence;
 mod status;
 mod support;
 mod upgrades;
+mod watch_balance;
 mod watches;

@@ -28,7 +28,12 @@ fn arrivals(rig: &Rig, target: &str) -> Vec<usize> {
 
 #[tokio::test]
 async fn a_write_that_the_backend_refused_unread_goes_elsewhere_whole() {
-    let refusals: [fn() -> Reply; 2] = [|| Reply::Reset(Reason::REFUSED_STREAM), Reply::shutting_down];
+    let without_the_flag = || {
+        let status = r#"{"kind":"Status","status":"Failure","message":"apiserver is shutting down","code":503}"#;
+        Reply::with(503, &[("retry-after", "1"), ("content-type", "application/json")], status)
+    };
+    let refusals: [fn() -> Reply; 3] =
+        [|| Reply::Reset(Reason::REFUSED_STREAM), Reply::shutting_down, without_the_flag];
     for refusal in refusals {
         for size in [10, 3 << 20] {
             let rig = Rig::with(2).start().await;

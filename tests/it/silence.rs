@@ -57,14 +57,12 @@ async fn passthrough_clients_of_a_frozen_backend_are_freed_within_seconds() {
 }
 
 #[tokio::test]
-async fn a_write_that_waits_for_a_frozen_backends_handshake_goes_elsewhere() {
+async fn an_exec_that_waits_for_a_frozen_backends_handshake_goes_elsewhere() {
     let rig = Rig::with(2).impatient_probes().start().await;
     rig.backends[0].freeze();
     let frozen = Instant::now();
     let dial = rig.dial();
-    for tunnel in futures_util::future::join_all((0..4).map(|_| dial.tunnel(exec::EXEC))).await {
-        drop(tunnel);
-    }
+    futures_util::future::join_all((0..4).map(|_| dial.tunnel(exec::EXEC))).await;
     assert!(frozen.elapsed() < Duration::from_secs(12), "it waited for the handshake's timeout");
 }
 
