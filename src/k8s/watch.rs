@@ -5,6 +5,10 @@ mod json;
 mod protobuf;
 mod query;
 mod reader;
+#[cfg(test)]
+pub mod samples;
+#[cfg(test)]
+mod tests;
 
 pub use cursor::{Cursor, Verdict};
 use http::HeaderMap;
@@ -55,8 +59,8 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
     Added,
-    /// MODIFIED or DELETED.
-    Changed,
+    Modified,
+    Deleted,
     Bookmark,
     Error,
 }
@@ -65,7 +69,8 @@ impl EventKind {
     fn parse(name: &[u8]) -> Option<Self> {
         match name {
             b"ADDED" => Some(Self::Added),
-            b"MODIFIED" | b"DELETED" => Some(Self::Changed),
+            b"MODIFIED" => Some(Self::Modified),
+            b"DELETED" => Some(Self::Deleted),
             b"BOOKMARK" => Some(Self::Bookmark),
             b"ERROR" => Some(Self::Error),
             _ => None,

@@ -30,7 +30,7 @@ use crate::upstream::Order;
 /// A watch whose backends fail it this often in a row, each within `SETTLED`, is not worth another move.
 const MOST_FALSE_STARTS: u8 = 4;
 const SETTLED: Duration = Duration::from_secs(10);
-/// Orders to leave come twice a second, so this allows for two fresh resume points.
+/// Orders to leave come twice a second, so this allows for two fresh resume points. Then it rests for `SETTLED`.
 const MOST_FAILED_LEAVES: u8 = 12;
 /// A watch with an event this recent has a fresh resume point already.
 const BUSY: Duration = Duration::from_millis(500);
@@ -53,6 +53,7 @@ pub struct Watch<O: Origin> {
     last_move: Option<Instant>,
     false_starts: u8,
     failed_leaves: u8,
+    last_failed_leave: Option<Instant>,
     /// The 410 that the client's own request got. It is the client's after all if no other backend does better.
     withheld: Option<Bytes>,
     end: End,
@@ -102,6 +103,7 @@ impl<O: Origin> Watch<O> {
             last_move: None,
             false_starts: 0,
             failed_leaves: 0,
+            last_failed_leave: None,
             withheld: None,
             end: End::Complete,
         };
@@ -154,10 +156,13 @@ impl<O: Origin> Watch<O> {
                 }
             }
             Order::Leave { from, or_end } if flowing && from == self.origin.backend() => {
+                if self.last_failed_leave.take_if(|failed| failed.elapsed() >= SETTLED).is_some() {
+                    self.failed_leaves = 0;
+                }
                 let hopeless = self.failed_leaves >= MOST_FAILED_LEAVES;
                 if or_end && self.cursor.is_between_events() && (hopeless || self.resume_point().is_none()) {
                     self.finish(End::WatchNotMoved);
-                } else {
+                } else if !hopeless {
                     self.depart(WatchMove::Leaving, None);
                 }
             }
@@ -182,7 +187,7 @@ impl<O: Origin> Watch<O> {
         let Some(trip) = self.trip() else { return false };
         let stranded = self.leg.is_none();
         self.timer = self.deadline.map(|deadline| Box::pin(sleep_until(deadline)));
-        let errand = Box::pin(trip.relocate(to, stranded, matches!(why, WatchMove::Cut)));
+        let errand = Box::pin(trip.relocate(to, stranded, why));
         self.phase = Phase::Moving { why, stranded, errand };
         true
     }
@@ -202,7 +207,9 @@ impl<O: Origin> Watch<O> {
             Err(_) if stranded => self.give_up(),
             Err(_) if self.leg.is_none() => self.recover(WatchMove::Cut),
             Err(refused) => {
-                self.failed_leaves = self.failed_leaves.saturating_add(matches!(why, WatchMove::Leaving).into());
+                if matches!(why, WatchMove::Leaving) {
+                    (self.failed_leaves, self.last_failed_leave) = (self.failed_leaves + 1, Some(Instant::now()));
+                }
                 if refused == Refused::Expired {
                     self.refresh(None);
                 }

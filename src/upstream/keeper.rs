@@ -36,6 +36,8 @@ struct Rounds {
     pool: Arc<Pool>,
     tick: u64,
     monitors: HashMap<u64, [Task; 2]>,
+    /// Since when some backend has been in service.
+    served_since: Option<Instant>,
     /// The latest return of a backend, and how many of its refreshes have been started.
     returned: Option<(Instant, usize)>,
     to_refresh: Vec<(Watch, Order)>,
@@ -66,6 +68,7 @@ async fn keep(pool: Arc<Pool>) {
         pool: pool.clone(),
         tick: 0,
         monitors: HashMap::new(),
+        served_since: None,
         returned: None,
         to_refresh: Vec::new(),
         to_rebalance: Vec::new(),
@@ -100,6 +103,7 @@ impl Rounds {
         self.tick += 1;
         let backends: Vec<_> = self.pool.backends().into_iter().map(|backend| (backend.standing(), backend)).collect();
         let elsewhere = backends.iter().any(|(standing, _)| standing.is_in_service());
+        self.served_since = elsewhere.then(|| self.served_since.unwrap_or_else(Instant::now));
         let (deadline, moves) = {
             let settings = self.pool.settings();
             (settings.timeouts.removed_backend, settings.config.move_watches)
@@ -109,8 +113,11 @@ impl Rounds {
             self.welcome_back(&backends);
         }
         for (standing, backend) in &backends {
-            let lasted = standing.since.elapsed();
-            if standing.removed.is_some_and(|removed| removed.elapsed() >= deadline) {
+            // After all have failed, they come back out of step too.
+            let lasted = standing.since.max(self.served_since.unwrap_or(standing.since)).elapsed();
+            let renamed =
+                || backends.iter().any(|(other, twin)| other.removed.is_none() && twin.address == backend.address);
+            if standing.removed.is_some_and(|removed| removed.elapsed() >= deadline) && !renamed() {
                 self.cut(backend, Reason::Removed);
             } else if !elsewhere {
                 // The probes may be what is broken.
@@ -119,7 +126,7 @@ impl Rounds {
                 if lasted < GRACE + TICK * 5 || !backend.is_empty() {
                     self.cut(backend, Reason::Silent);
                 }
-            } else if moves
+            } else if (moves || standing.drained)
                 && (standing.state() >= State::Draining
                     || standing.probed == State::Unready && lasted >= UNREADY_PATIENCE)
             {

@@ -12,6 +12,16 @@ pub struct Cursor {
     /// Whether the events now come from a request of ours, and not from the client's own.
     resumed: bool,
     delivered: Delivered,
+    deletes_in_batches: bool,
+    batch: Option<Batch>,
+}
+
+/// The latest deletions, which share a version. Until a later version shows that they are all there, a move starts
+/// just before them and skips those that the client has.
+struct Batch {
+    version: Version,
+    delivered: usize,
+    to_skip: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +60,20 @@ impl Cursor {
             Start::StreamingList => Position::InStreamingList,
             Start::Unordered => Position::Unknown,
         };
-        Self { position, hides_bookmarks: bookmarks_added, resumed: false, delivered: Delivered::Nothing }
+        Self {
+            position,
+            hides_bookmarks: bookmarks_added,
+            resumed: false,
+            delivered: Delivered::Nothing,
+            deletes_in_batches: query.deletes_in_batches,
+            batch: None,
+        }
     }
 
     pub fn resume_point(&self) -> Option<Version> {
-        if let Position::At(version) = self.position { Some(version) } else { None }
+        let Position::At(version) = self.position else { return None };
+        let unfinished = self.batch.as_ref().is_some_and(|batch| batch.version == version);
+        Some(Version(version.0 - u64::from(unfinished))).filter(|version| version.0 > 0)
     }
 
     pub fn is_between_events(&self) -> bool {
@@ -64,6 +83,7 @@ impl Cursor {
     /// From now on the events come from a watch that we opened at the resume point.
     pub fn resume(&mut self, query: &Query) {
         self.resumed = true;
+        self.batch.iter_mut().for_each(|batch| batch.to_skip = batch.delivered);
         self.hides_bookmarks = !query.wants_bookmarks;
     }
 
@@ -82,6 +102,18 @@ impl Cursor {
                 return Verdict::Deliver(bytes);
             }
         };
+        if event.kind == EventKind::Deleted
+            && let Some(batch) = self.batch.as_mut().filter(|batch| Some(batch.version) == event.version)
+        {
+            if batch.to_skip > 0 {
+                batch.to_skip -= 1;
+                return Verdict::Hide;
+            }
+            if self.position == Position::At(batch.version) {
+                batch.delivered += 1;
+                return Verdict::Deliver(bytes);
+            }
+        }
         let at_event = event.version.map_or(Position::Unknown, Position::At);
         self.position = match (self.position, event.kind) {
             (_, EventKind::Error) => Position::Unknown,
@@ -89,10 +121,13 @@ impl Cursor {
             (Position::At(last), _) if event.version > Some(last) => at_event,
             (Position::At(_), _) if self.resumed => return Verdict::Break,
             (Position::At(_), _) => Position::Unknown,
-            (Position::InCurrentState, EventKind::Changed | EventKind::Bookmark) => at_event,
+            (Position::InCurrentState, EventKind::Modified | EventKind::Deleted | EventKind::Bookmark) => at_event,
             (Position::InStreamingList, EventKind::Bookmark) if ends_initial_events(&bytes) => at_event,
             (position, _) => position,
         };
+        if event.kind == EventKind::Deleted && self.deletes_in_batches {
+            self.batch = event.version.map(|version| Batch { version, delivered: 1, to_skip: 0 });
+        }
         if event.kind == EventKind::Bookmark && self.hides_bookmarks {
             if let (Delivered::Nothing, Some(columns)) = (&self.delivered, json::columns(&bytes)) {
                 self.delivered = Delivered::OwedColumns(columns.into());

@@ -5,13 +5,15 @@ use std::time::Duration;
 use http::Uri;
 
 use super::Version;
-use crate::k8s::request::{flag, parameter};
+use crate::k8s::request::{Resource, decoded_path, flag, parameter};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Query {
     pub start: Start,
     pub wants_bookmarks: bool,
     pub timeout: Option<Duration>,
+    /// Events expire with an etcd lease, which deletes many of them in one revision.
+    pub deletes_in_batches: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +36,8 @@ impl Query {
         };
         let seconds = parameter(uri, "timeoutSeconds").and_then(|text| text.parse::<u32>().ok());
         let timeout = seconds.filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()));
-        Self { start, wants_bookmarks: flag(uri, "allowWatchBookmarks"), timeout }
+        let deletes_in_batches = Resource::of(&decoded_path(uri)).is_some_and(|path| path.resource == "events");
+        Self { start, wants_bookmarks: flag(uri, "allowWatchBookmarks"), timeout, deletes_in_batches }
     }
 
     pub fn is_streaming_list(&self) -> bool {

@@ -79,9 +79,10 @@ pub struct Trip<O> {
 }
 
 impl<O: Origin> Trip<O> {
-    /// Tries `to`, or else each candidate. A `stranded` watch has no backend to go on with. After a `cut`, its own
+    /// Tries `to`, or else each candidate. A `stranded` watch has no backend to go on with. After a cut, its own
     /// backend is tried too, since only the connection may have failed.
-    pub async fn relocate(self, to: Option<u64>, stranded: bool, cut: bool) -> Result<Moved<O>, Refused> {
+    pub async fn relocate(self, to: Option<u64>, stranded: bool, why: WatchMove) -> Result<Moved<O>, Refused> {
+        let cut = matches!(why, WatchMove::Cut);
         if stranded {
             sleep(self.origin.delay()).await;
         }
@@ -99,6 +100,7 @@ impl<O: Origin> Trip<O> {
             }
             match (best, pauses.next()) {
                 (Some(Refused::Unavailable), Some(pause)) => sleep(pause).await,
+                (None, Some(pause)) if !matches!(why, WatchMove::Expired) => sleep(pause).await,
                 _ => return Err(best.unwrap_or(Refused::Unavailable)),
             }
         }
