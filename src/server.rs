@@ -7,6 +7,7 @@ mod admin;
 pub mod control;
 mod door;
 mod handover;
+mod memory;
 pub mod overview;
 mod page;
 mod process;

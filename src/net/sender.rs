@@ -57,8 +57,7 @@ impl Sender {
                 return Poll::Ready(());
             }
             let Poll::Ready(chunk) = source.poll_chunk(cx) else { break };
-            // Sending fails only when the peer has reset the stream.
-            let _ = match chunk {
+            let sent = match chunk {
                 Ok(Chunk::Data(bytes)) if !source.is_end() => {
                     let piece = self.queue.get_or_insert_default().add(bytes);
                     match self.stream.send_data(piece, false) {
@@ -68,12 +67,20 @@ impl Sender {
                 }
                 Ok(Chunk::Data(bytes)) => self.stream.send_data(Piece { bytes, place: None }, true),
                 Ok(Chunk::End) => self.stream.send_data(Piece { bytes: Bytes::new(), place: None }, true),
-                Ok(Chunk::Trailers(trailers)) => self.stream.send_trailers(*trailers),
+                Ok(Chunk::Trailers(mut trailers)) => {
+                    for name in ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"] {
+                        trailers.remove(name);
+                    }
+                    self.stream.send_trailers(*trailers)
+                }
                 Err(Cut) => {
                     self.cut = true;
                     continue;
                 }
             };
+            if sent.is_err() {
+                self.stream.send_reset(Reason::INTERNAL_ERROR);
+            }
             return Poll::Ready(());
         }
         self.stream.poll_reset(cx).map(drop)

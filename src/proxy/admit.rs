@@ -8,17 +8,25 @@ use http::{Method, Uri, Version};
 
 use super::client::Client;
 use super::hop;
+use super::record::Record;
 use super::refusal::Refusal;
 
 pub const MOST_HEADERS: usize = 8192;
+
+/// For all the open requests of one connection. HTTP/2 lets a few bytes on the wire stand for a megabyte of headers.
+const HEADS_IN_FLIGHT: usize = 64 << 20;
 
 /// A head's size as HTTP/2 counts it.
 #[derive(Clone, Copy)]
 pub struct HeadSize(pub usize);
 
-pub fn admit(head: &mut Parts, client: &Client) -> Result<HeadSize, Refusal> {
+pub fn admit(head: &mut Parts, record: &mut Record) -> Result<HeadSize, Refusal> {
+    let client = &record.client;
     let routing = &client.binding().routing;
-    let target = head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+    let line =
+        [head.method.as_str(), head.uri.scheme_str().unwrap_or(""), head.uri.authority().map_or("", Authority::as_str)];
+    let target =
+        line.map(str::len).iter().sum::<usize>() + head.uri.path_and_query().map_or(0, |target| target.as_str().len());
     let size = target + head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum::<usize>();
     if size > routing.limits.header_bytes || head.headers.len() > MOST_HEADERS {
         return Err(Refusal::LargeHeaders(routing.limits.header_bytes));
@@ -47,6 +55,9 @@ pub fn admit(head: &mut Parts, client: &Client) -> Result<HeadSize, Refusal> {
             .is_some_and(|route| route.pool != listener.route(client.origin.sni.as_deref()).pool)
     {
         return Err(Refusal::Misdirected);
+    }
+    if record.hold_head(size.0) > HEADS_IN_FLIGHT.max(2 * size.0) {
+        return Err(Refusal::Crowded);
     }
     Ok(size)
 }

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 
 use http::HeaderValue;
 use rustls::pki_types::CertificateDer;
+use tokio::sync::Semaphore;
 
 use super::identify::{self, Certificate};
 use super::{Entrance, Routing, handshake};
@@ -18,6 +19,9 @@ use crate::net::Ticket;
 use crate::telemetry::handshakes;
 use crate::tls::CertificateInfo;
 use crate::upstream::Pool;
+
+/// As many as an apiserver takes at once on one connection.
+const TURNS: usize = 100;
 
 pub struct Origin {
     pub peer: SocketAddr,
@@ -32,6 +36,9 @@ pub struct Client {
     pub chain: Vec<CertificateDer<'static>>,
     /// Its backend, where the pool balances connections.
     pub pinned: Cell<Option<u64>>,
+    pub head_bytes: Cell<usize>,
+    /// For requests that need a backend connection to themselves, until their responses begin.
+    pub turns: Semaphore,
     entrance: Arc<Entrance>,
     ticket: Ticket<(), ()>,
     pool: RefCell<Arc<Pool>>,
@@ -67,6 +74,8 @@ impl Client {
             origin,
             chain,
             pinned: Cell::new(None),
+            head_bytes: Cell::new(0),
+            turns: Semaphore::new(TURNS),
             entrance,
             ticket,
             pool,

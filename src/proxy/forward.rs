@@ -25,7 +25,7 @@ use crate::k8s::request::{Class, Kind, Target};
 use crate::k8s::status::{SHUTDOWN_ANSWER_BYTES, is_shutdown_answer};
 use crate::net::body::{Chunk, Source};
 use crate::telemetry::metrics::Replay;
-use crate::upstream::connections::{self, Download};
+use crate::upstream::connections::{self, Download, Sharing};
 use crate::upstream::{Backend, Load, Pool, Recording, State, Upload, Use, Verdict, Wish};
 
 /// How often a request that no backend has taken is offered again. Each try finds a newer connection.
@@ -72,6 +72,13 @@ async fn place(
     let mut wish = Wish::default();
     let mut failures: Vec<(std::net::SocketAddr, Failure)> = Vec::new();
     let mut awaited_verdict = false;
+    let mut _turn = None;
+    if pass.lane.sharing == Sharing::OneAtATime {
+        _turn = Box::pin(client.turns.acquire()).await.ok();
+        // Its token may have proved itself meanwhile.
+        *pass = identify(&client, &head.headers, kind, pass.size)?;
+        _turn.take_if(|_| pass.lane.sharing != Sharing::OneAtATime);
+    }
     loop {
         if !client.is_current(&pass.binding) {
             *pass = identify(&client, &head.headers, kind, pass.size)?;
@@ -94,7 +101,9 @@ async fn place(
                 None => Failure::ShuttingDown,
             },
             Ok(response) => return Ok((response.map(Relayed::new), load)),
-            Err(_) if recording.was_cut() => return Err(Refusal::BadRequest("the request's body was cut")),
+            Err(_) if recording.was_cut() => {
+                return Err(Refusal::BadRequest("the request's body was cut, or its trailers are too large"));
+            }
             Err(failure) => failure,
         };
         backend.suspect();

@@ -17,7 +17,7 @@ use super::refusal::Refusal;
 use crate::config;
 use crate::failure::Handshake;
 use crate::k8s::identity::{User, bearer_token};
-use crate::k8s::request::{Class, Kind};
+use crate::k8s::request::{Class, Kind, Target};
 use crate::telemetry::access::Auth;
 use crate::telemetry::{Throttle, handshakes};
 use crate::tls::{Rejection, Subject};
@@ -60,6 +60,8 @@ pub fn identify(client: &Client, headers: &HeaderMap, kind: Kind, size: HeadSize
     let proven = user.is_some() || token.is_some_and(|token| binding.pool.tokens.contains(token));
     let sharing = match kind.class {
         Class::Upgrade => Sharing::Upgrade,
+        // A pod writes the answer, and one with huge headers would end the connection.
+        _ if kind.target == Target::Proxied => Sharing::OneAtATime,
         _ if proven && size.0 + user.map_or(0, User::header_bytes) <= SHAREABLE_HEAD => Sharing::Multiplexed,
         _ => Sharing::OneAtATime,
     };

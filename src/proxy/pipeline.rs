@@ -36,7 +36,7 @@ pub fn call(client: &Rc<Client>, request: Request<Inbound>) -> Pending {
     let (head, body) = request.into_parts();
     let record = Record::new(client.clone(), kind, &head);
     let mut pipeline = ServiceBuilder::new()
-        .layer(gate(|call: &mut Call, ()| admit(&mut call.head, &call.record.client)))
+        .layer(gate(|call: &mut Call, ()| admit(&mut call.head, &mut call.record)))
         .layer(gate(|call: &mut Call, size| identify(&call.record.client, &call.head.headers, call.record.kind, size)))
         .service(Forward);
     Pending(pipeline.call((Call { head, body, record }, ())))

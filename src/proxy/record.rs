@@ -26,6 +26,7 @@ pub struct Record {
     pub bytes: u64,
     pub end: End,
     started: Instant,
+    head_bytes: usize,
     status: Option<StatusCode>,
     /// Only while the access log is on.
     details: Option<Box<Details>>,
@@ -51,9 +52,17 @@ impl Record {
             bytes: 0,
             end: End::ClientClosed,
             started: Instant::now(),
+            head_bytes: 0,
             status: None,
             details,
         }
+    }
+
+    /// Counts its head against its connection for as long as it lives, and returns the connection's total.
+    pub fn hold_head(&mut self, bytes: usize) -> usize {
+        self.head_bytes += bytes;
+        self.client.head_bytes.update(|total| total + bytes);
+        self.client.head_bytes.get()
     }
 
     pub fn identified(&mut self, pass: &Pass) {
@@ -75,6 +84,7 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
+        self.client.head_bytes.update(|total| total - self.head_bytes);
         if self.status.is_none() {
             metrics::request(self.kind, None, self.started.elapsed());
         }

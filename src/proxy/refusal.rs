@@ -25,6 +25,8 @@ pub enum Refusal {
     BadRequest(&'static str),
     /// With the limit.
     LargeHeaders(usize),
+    /// The connection's open requests have too many header bytes together.
+    Crowded,
     Misdirected,
     Certificate(Arc<str>),
     FrontProxy(Arc<str>),
@@ -87,6 +89,10 @@ impl Refusal {
             Self::BadRequest(why) => (StatusCode::BAD_REQUEST, false, Some(OwnError::BadRequest), (*why).into()),
             Self::LargeHeaders(limit) => {
                 (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, false, None, large_headers(*limit))
+            }
+            Self::Crowded => {
+                let why = "this connection has too many requests with large headers open";
+                (StatusCode::TOO_MANY_REQUESTS, true, Some(OwnError::HeadersTooLarge), why.into())
             }
             Self::Misdirected => {
                 let why = "this host is served by another pool than the name that the connection was made for; connect again with this name";

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
 
 use super::process::Process;
 use super::status::Status;
@@ -23,7 +24,8 @@ use crate::config::HostPort;
 use crate::net::Task;
 use crate::upstream::{Pool, Use};
 
-const REQUEST_BYTES: u64 = 16 * 1024;
+const LINE_BYTES: u64 = 1 << 20;
+const LINE_PATIENCE: Duration = Duration::from_secs(5);
 /// Longer than a handover may take.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(60);
 const LISTED_HOLDERS: usize = 10;
@@ -155,17 +157,43 @@ fn bind(path: &Path) -> io::Result<OwnedFd> {
     Ok(socket.into())
 }
 
-async fn converse(process: Rc<Process>, mut stream: UnixStream) {
-    let mut line = String::new();
-    let mut reader = tokio::io::BufReader::new((&mut stream).take(REQUEST_BYTES));
-    if !matches!(tokio::time::timeout(Duration::from_secs(5), reader.read_line(&mut line)).await, Ok(Ok(1..))) {
-        return;
+/// A stream of requests and answers.
+pub(super) struct Line(tokio::io::BufReader<UnixStream>);
+
+impl Line {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        let socket = std::os::unix::net::UnixStream::from(socket);
+        socket.set_nonblocking(true)?;
+        Ok(Self(tokio::io::BufReader::new(UnixStream::from_std(socket)?)))
     }
-    let result = match serde_json::from_str(&line) {
+
+    /// After a handover, the streams that are left here must still follow drains and count in them.
+    pub async fn serve_successor(mut self, process: Rc<Process>) {
+        while let Some(Ok(Request::Backend { pool, backend, drained })) = self.receive().await {
+            self.send(&ask_backend(&process, pool, backend, drained).await).await;
+        }
+    }
+
+    async fn receive<T: DeserializeOwned>(&mut self) -> Option<serde_json::Result<T>> {
+        let mut line = String::new();
+        let length = (&mut self.0).take(LINE_BYTES).read_line(&mut line).await.ok()?;
+        (length > 0).then(|| serde_json::from_str(&line))
+    }
+
+    /// A failure shows when an answer is awaited.
+    async fn send(&mut self, message: &impl Serialize) {
+        let _ = self.0.write_all(format!("{}\n", json!(message)).as_bytes()).await;
+    }
+}
+
+async fn converse(process: Rc<Process>, stream: UnixStream) {
+    let mut line = Line(tokio::io::BufReader::new(stream));
+    let Ok(Some(request)) = timeout(LINE_PATIENCE, line.receive()).await else { return };
+    let result = match request {
         Ok(request) => answer(&process, request).await,
         Err(error) => Err(format!("the running process does not know this request: {error}")),
     };
-    let _ = stream.write_all(format!("{}\n", json!(result)).as_bytes()).await;
+    line.send(&result).await;
 }
 
 async fn answer(process: &Rc<Process>, request: Request) -> Result<Value, String> {
@@ -176,19 +204,37 @@ async fn answer(process: &Rc<Process>, request: Request) -> Result<Value, String
         Request::Backend { pool, backend, drained } => {
             // A drain in the middle of a handover would be left behind.
             let _changing = process.changing.lock().await;
-            if process.control.borrow().is_none() {
+            if process.successor.get().is_some() {
                 return Err("this process has just handed over; run the command again".into());
             }
-            let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
-            let pool =
-                process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()))?;
-            json!(occupancy(
-                &pool,
-                &backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?,
-                drained
-            )?)
+            json!(ask_backend(process, pool, backend, drained).await?)
         }
     })
+}
+
+/// Of this process and its predecessor together.
+async fn ask_backend(
+    process: &Process,
+    pool: String,
+    backend: String,
+    drained: Option<bool>,
+) -> Result<Occupancy, String> {
+    let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
+    let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()))?;
+    let mut ours =
+        occupancy(&found, &backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?, drained)?;
+    let mut predecessor = process.predecessor.lock().await;
+    if let Some(line) = &mut *predecessor {
+        line.send(&Request::Backend { pool, backend, drained }).await;
+        match timeout(LINE_PATIENCE, line.receive::<Result<Occupancy, String>>()).await {
+            Ok(Some(Ok(theirs))) => theirs.into_iter().for_each(|theirs| {
+                ours.open += theirs.open;
+                ours.holders.extend(theirs.holders);
+            }),
+            _ => *predecessor = None,
+        }
+    }
+    Ok(ours)
 }
 
 fn occupancy(pool: &Pool, target: &HostPort, drained: Option<bool>) -> Result<Occupancy, String> {

@@ -9,15 +9,18 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     recvmsg, sendmsg,
 };
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
+use super::control::Line;
 use super::door::Key;
 use super::process::{Phase, Process};
 use crate::config::HostPort;
@@ -31,7 +34,12 @@ const PACKET: usize = 64 * 1024;
 enum Message {
     Door(Key),
     Control(PathBuf),
-    Drain { pool: String, backend: String },
+    /// A socket on which the old process goes on answering about its backends.
+    Line,
+    Drain {
+        pool: String,
+        backend: String,
+    },
     Done,
     Serving,
     Failed(String),
@@ -42,6 +50,7 @@ enum Message {
 pub struct Estate {
     pub doors: Vec<(Key, OwnedFd)>,
     pub control: Option<(PathBuf, OwnedFd)>,
+    pub line: Option<OwnedFd>,
     pub drains: Vec<(String, HostPort)>,
 }
 
@@ -52,7 +61,7 @@ pub struct Predecessor {
 }
 
 /// Returns the new process's id once it serves. On an error, this one carries on.
-pub async fn hand_over(process: &Process, binary: Option<PathBuf>) -> Result<u32, String> {
+pub async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) -> Result<u32, String> {
     let _changing = process.changing.lock().await;
     let own = process.binary.clone().ok_or("only `apilb run` can hand over")?;
     if process.phase.get() != Phase::Serving {
@@ -65,13 +74,18 @@ pub async fn hand_over(process: &Process, binary: Option<PathBuf>) -> Result<u32
         );
     }
     let binary = binary.unwrap_or(own);
-    let items = items(process).map_err(|error| format!("cannot copy the sockets: {error}"))?;
+    let (items, line) = items(process).map_err(|error| format!("cannot copy the sockets: {error}"))?;
     let started = tokio::task::spawn_blocking(move || start_successor(&binary, &items)).await;
     let pid = started
         .map_err(|error| error.to_string())?
         .inspect_err(|error| tracing::error!(error, "handover failed; this process carries on"))?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::MainPid(pid)]);
     process.phase.set(Phase::Stopping);
+    process.successor.set(Some(pid));
+    tokio::task::spawn_local(line.serve_successor(process.clone()));
+    if std::env::var_os("NOTIFY_SOCKET").is_some() {
+        let _ = std::thread::Builder::new().spawn(move || follow_to_the_grave(pid));
+    }
     process.close_ports(true);
     process.control.take().into_iter().for_each(super::control::ControlSocket::leave_to_successor);
     process.handed_over.notify_one();
@@ -83,8 +97,23 @@ pub async fn hand_over(process: &Process, binary: Option<PathBuf>) -> Result<u32
     Ok(pid)
 }
 
-fn items(process: &Process) -> io::Result<Vec<(Message, Option<OwnedFd>)>> {
-    let mut items = Vec::new();
+/// systemd cannot see the death of a main process that is our child, and so would not restart the service. Once we are
+/// gone, the unreaped child passes to systemd.
+fn follow_to_the_grave(successor: u32) {
+    let Some(pid) = Pid::from_raw(successor as i32) else { return };
+    let ended = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+    if ended.is_ok_and(|status| status.is_some_and(|status| status.exit_status() != Some(0))) {
+        tracing::error!(successor, "the new process died; ending too, so that the service is restarted");
+        crate::telemetry::log::flush();
+        std::process::exit(1);
+    }
+}
+
+type Item = (Message, Option<OwnedFd>);
+
+fn items(process: &Process) -> io::Result<(Vec<Item>, Line)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    let mut items = vec![(Message::Line, Some(theirs.into()))];
     for door in process.doors() {
         items.push((Message::Door(door.key.clone()), Some(door.as_fd().try_clone_to_owned()?)));
     }
@@ -97,10 +126,10 @@ fn items(process: &Process) -> io::Result<Vec<(Message, Option<OwnedFd>)>> {
         items.extend(pool.drained().into_iter().map(drain));
     }
     items.push((Message::Done, None));
-    Ok(items)
+    Ok((items, Line::new(ours.into())?))
 }
 
-fn start_successor(binary: &Path, items: &[(Message, Option<OwnedFd>)]) -> Result<u32, String> {
+fn start_successor(binary: &Path, items: &[Item]) -> Result<u32, String> {
     let spawn = || {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         ours.set_read_timeout(Some(PATIENCE)).and(ours.set_write_timeout(Some(PATIENCE)))?;
@@ -143,6 +172,7 @@ impl Predecessor {
                 (Some(Message::Drain { pool, backend }), _) => {
                     estate.drains.extend(backend.parse().map(|backend| (pool, backend)))
                 }
+                (Some(Message::Line), socket) => estate.line = socket,
                 (Some(Message::Done), _) => return Ok(Some(Self { channel, estate })),
                 _ => {}
             }

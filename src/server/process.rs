@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, Notify};
 
-use super::control::ControlSocket;
+use super::control::{ControlSocket, Line};
 use super::door::{self, Door, Key};
 use super::handover::Estate;
 use super::workers::Workers;
-use super::{admin, reload};
+use super::{admin, memory, reload};
 use crate::config::{Config, PoolKind};
 use crate::net::{Task, descriptors};
 use crate::proxy::{Entrance, Routing};
@@ -34,8 +34,12 @@ pub struct Process {
     pub handed_over: Notify,
     pub binary: Option<PathBuf>,
     pub control: RefCell<Option<ControlSocket>>,
-    /// Whether the file or a certificate on disk was refused, so that what runs is not what is written.
-    pub stale: Cell<bool>,
+    /// The latest reload, and the latest renewal, was refused: what runs is not what is written.
+    pub stale_file: Cell<bool>,
+    pub stale_certificates: Cell<bool>,
+    pub successor: Cell<Option<u32>>,
+    /// To the process that this one took over from, while it finishes its streams.
+    pub predecessor: Mutex<Option<Line>>,
     config: RefCell<Arc<Config>>,
     /// With pools that were removed and still have streams.
     keepers: RefCell<Vec<Keeper>>,
@@ -48,6 +52,9 @@ pub enum Phase {
     /// Finishing what is open, after a signal or a handover.
     Stopping,
 }
+
+/// A door, and its listener's index in the configuration unless it is the admin port's.
+type Assigned = (Rc<Door>, Option<usize>);
 
 /// A door and its present use.
 struct Port {
@@ -69,12 +76,15 @@ impl Process {
             handed_over: Notify::new(),
             binary,
             control: RefCell::new(None),
-            stale: Cell::new(false),
+            stale_file: Cell::new(false),
+            stale_certificates: Cell::new(false),
+            successor: Cell::new(None),
+            predecessor: Mutex::new(estate.line.and_then(|socket| Line::new(socket).ok())),
             config: RefCell::new(config.clone()),
             keepers: RefCell::default(),
             ports: RefCell::default(),
         });
-        process.apply(config.clone(), estate.doors).await?;
+        process.apply_file(config.clone(), estate.doors).await?;
         let mut control =
             config.control_socket.as_deref().map(|path| ControlSocket::open(path, estate.control)).transpose()?;
         for (pool, backend) in &estate.drains {
@@ -87,16 +97,25 @@ impl Process {
         control.iter_mut().for_each(|control| control.serve(&process));
         process.control.replace(control);
         tokio::task::spawn_local(reload::keep_current(process.clone()));
+        tokio::task::spawn_local(memory::give_back(process.clone()));
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(pid = std::process::id(), version, workers = config.workers, open_files, "serving");
         Ok(process)
     }
 
+    /// `apply`, with the logs' settings.
+    pub async fn apply_file(&self, config: Arc<Config>, inherited: Vec<(Key, OwnedFd)>) -> Result<(), String> {
+        let access_log =
+            access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}"))?;
+        self.apply(config.clone(), inherited).await?;
+        access::set(access_log);
+        log::set_level(config.log.level);
+        Ok(())
+    }
+
     /// All or nothing. New listeners wait for `accept`.
     pub async fn apply(&self, config: Arc<Config>, inherited: Vec<(Key, OwnedFd)>) -> Result<(), String> {
         let doors = self.doors_for(&config, inherited)?;
-        let access_log =
-            access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}"))?;
         let own: Vec<_> =
             doors.iter().filter(|(_, listener)| listener.is_some()).map(|(door, _)| door.address).collect();
         let found = join_all(config.pools.iter().map(|pool| upstream::resolve(pool, &own))).await;
@@ -105,8 +124,6 @@ impl Process {
         }
 
         // Nothing can fail from here on.
-        access::set(access_log);
-        log::set_level(config.log.level);
         let pools: Vec<_> = config
             .pools
             .iter()
@@ -153,12 +170,8 @@ impl Process {
         Ok(())
     }
 
-    /// A door for each address, with its listener's index. Those that are open or inherited are used again.
-    fn doors_for(
-        &self,
-        config: &Config,
-        mut inherited: Vec<(Key, OwnedFd)>,
-    ) -> Result<Vec<(Rc<Door>, Option<usize>)>, String> {
+    /// A door for each address. Those that are open or inherited are used again.
+    fn doors_for(&self, config: &Config, mut inherited: Vec<(Key, OwnedFd)>) -> Result<Vec<Assigned>, String> {
         let listeners = config
             .listeners
             .iter()

@@ -1,5 +1,6 @@
 //! Reads the configuration again when told to, and its certificates when they change.
 
+use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::PathBuf;
@@ -16,6 +17,8 @@ use crate::telemetry::handshakes;
 use crate::telemetry::metrics::Reload;
 
 const POLL: Duration = Duration::from_secs(1);
+/// A renewal can also fail for a reason that passes, such as a lack of descriptors.
+const RETRY: Duration = Duration::from_secs(5);
 const EXPIRY_REMINDER: Duration = Duration::from_secs(24 * 60 * 60);
 /// More than any certificate file may hold.
 const HASHED_BYTES: u64 = 8 << 20;
@@ -34,13 +37,14 @@ pub async fn reload(process: &Rc<Process>) -> Result<Vec<String>, String> {
         let path = old.path.clone().ok_or("this process was started without a file")?;
         let new = load(move || Config::load(&path)).await?;
         refuse_restart_settings(&old, &new)?;
-        process.apply(new.clone(), Vec::new()).await?;
+        process.apply_file(new.clone(), Vec::new()).await?;
         process.accept();
         Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
     };
     let result: Result<_, String> = result.await;
     let _ = sd_notify::notify(&[NotifyState::Ready]);
-    note(process, result.is_ok());
+    note(&process.stale_file, result.is_ok());
+    process.stale_certificates.update(|stale| stale && result.is_err());
     match &result {
         Ok(warnings) => {
             warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -64,7 +68,7 @@ fn refuse_restart_settings(old: &Config, new: &Config) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "a change of {} needs a restart\nfix: run `apilb handover`, which drops no connection",
+        "a change of {} needs a restart\nfix: run `apilb handover --socket` with the running socket, which drops no connection",
         changed.join(" and ")
     ))
 }
@@ -92,38 +96,47 @@ pub async fn keep_current(process: Rc<Process>) {
 #[derive(Default)]
 struct Files {
     seen: Option<u64>,
-    tried: Option<u64>,
+    applied: Option<u64>,
+    refused: Option<(Option<u64>, Instant)>,
 }
 
 impl Files {
-    async fn renew(&mut self, process: &Process) {
+    async fn renew(&mut self, process: &Rc<Process>) {
         let _changing = process.changing.lock().await;
         let config = process.config();
         let Some(path) = config.path.clone().filter(|_| !config.files.is_empty()) else { return };
         let hashed = config.clone();
         let now = spawn_blocking(move || digest(&hashed.files)).await.ok();
         // Files must rest for a round, since half a chain or bundle can be valid by itself.
-        if std::mem::replace(&mut self.seen, now) != now || self.tried == now {
+        let resting = std::mem::replace(&mut self.seen, now) == now;
+        let refused_before = self.refused.filter(|(refused, _)| *refused == now);
+        if !resting
+            || self.applied == now && self.refused.is_none()
+            || refused_before.is_some_and(|(_, when)| when.elapsed() < RETRY)
+        {
             return;
         }
-        // The first round catches a change between the start and the first look, and is no news otherwise.
-        let is_news = std::mem::replace(&mut self.tried, now).is_some();
         // From the text that runs: an edit to the file waits for a reload.
         let renewed =
             async { process.apply(load(move || Config::parse(&config.source, &path)).await?, Vec::new()).await };
         match renewed.await {
-            Ok(()) if !is_news => {}
             Ok(()) => {
-                note(process, true);
-                tracing::info!("certificates renewed");
+                process.accept();
+                // The first round only catches a change between the start and the first look.
+                if std::mem::replace(&mut self.applied, now).is_some() | self.refused.take().is_some() {
+                    note(&process.stale_certificates, true);
+                    tracing::info!("certificates renewed");
+                }
             }
-            Err(_) if process.phase.get() != Phase::Serving => {}
             Err(error) => {
-                note(process, false);
-                tracing::warn!(
-                    error,
-                    "changed certificates cannot be used; the old ones keep serving until the files are whole"
-                );
+                self.refused = Some((now, Instant::now()));
+                if refused_before.is_none() && process.phase.get() == Phase::Serving {
+                    note(&process.stale_certificates, false);
+                    tracing::warn!(
+                        error,
+                        "changed certificates cannot be used; the old ones keep serving until the files are whole"
+                    );
+                }
             }
         }
     }
@@ -146,7 +159,7 @@ async fn load(
     spawn_blocking(read).await.map_err(|error| error.to_string())?.map(Arc::new).map_err(|errors| errors.to_string())
 }
 
-fn note(process: &Process, applied: bool) {
-    process.stale.set(!applied);
+fn note(stale: &Cell<bool>, applied: bool) {
+    stale.set(!applied);
     if applied { Reload::Applied } else { Reload::Refused }.count();
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
+use rustix::process::{Pid, kill_process};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
@@ -43,7 +44,12 @@ pub async fn run_until_stopped(process: &Rc<Process>, mut signals: Signals) {
     }
     let delay = tokio::select! {
         announced = signals.stop() => {
-            let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
+            let _changing = process.changing.lock().await;
+            // A handover that was under way has left the service, and so this signal, to another process.
+            match process.successor.get().and_then(|pid| Pid::from_raw(pid as i32)) {
+                Some(successor) => _ = kill_process(successor, rustix::process::Signal::TERM),
+                None => _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]),
+            }
             let config = process.config();
             Some(config.timeouts.shutdown_delay).filter(|_| announced && config.admin.is_some())
         }

@@ -94,7 +94,7 @@ impl Status {
             uptime_seconds: process.started.elapsed().as_secs(),
             ready: process.is_ready(),
             stopping: process.phase.get() == Phase::Stopping,
-            reload_failed: process.stale.get(),
+            reload_failed: process.stale_file.get() || process.stale_certificates.get(),
             connections: process.workers.connections(),
             tasks: process.workers.tasks() + tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             pools: process.pools().iter().map(|pool| PoolStatus::of(pool)).collect(),

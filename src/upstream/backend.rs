@@ -58,6 +58,8 @@ pub struct Standing {
     pub since: Instant,
     /// When it began to take work again beside backends that already had it.
     pub returned: Option<Instant>,
+    /// When it last went out of service.
+    pub left: Option<Instant>,
     pub weight: u32,
     pub backup: bool,
     /// By the operator, in the file or with a command.
@@ -76,6 +78,7 @@ impl Backend {
             reason: "not probed yet".into(),
             since: Instant::now(),
             returned: None,
+            left: None,
             weight: 1,
             backup: false,
             drained: false,

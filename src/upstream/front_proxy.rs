@@ -22,6 +22,10 @@ use crate::tls::Roots;
 const SPACING: Duration = Duration::from_secs(1);
 const HURRY: Duration = Duration::from_millis(50);
 
+/// How long users wait for a starting apiserver to let us read which headers it believes. It takes about a second.
+const STARTING: Duration = Duration::from_secs(2);
+const ROUTINE: Duration = Duration::from_secs(60);
+
 const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const REVIEW: &str = r#"{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1"}"#;
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
@@ -54,24 +58,35 @@ pub enum Anchors {
 pub struct Checked {
     pub verdict: Verdict,
     pub trust: Option<Trust>,
+    /// It forbade even the review, as an apiserver does before it has read its RBAC rules.
+    pub may_be_starting: bool,
     pub warnings: Vec<String>,
 }
 
 /// Keeps one backend's verdict current.
 pub async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
     let target = Target { name: backend.name.clone(), address: backend.address };
+    // The count of doubts, and when the backend first answered after that many.
+    let mut life: Option<(u64, Instant)> = None;
     loop {
         let (settings, before) = (Arc::clone(&pool.settings()), backend.standing());
-        let mut pause = Duration::from_secs(60);
+        let mut pause = ROUTINE;
         if settings.carries_certificate_users() {
             match check(&settings, &target).await {
                 Ok(checked) if backend.standing().doubts == before.doubts => {
+                    life.take_if(|(doubts, _)| *doubts != before.doubts);
+                    let age = life.get_or_insert((before.doubts, Instant::now())).1.elapsed();
+                    let blind = checked.trust.is_none() && pool.trust().client_ca == Anchors::Unread;
                     if checked.verdict != Verdict::Accepted {
-                        pause = Duration::from_secs(2);
+                        pause = 2 * SPACING;
+                    } else if blind {
+                        pause = age.clamp(5 * HURRY, ROUTINE);
                     }
-                    // A starting apiserver refuses much, until its authoriser has caught up.
-                    let settled = matches!(backend.probed(), State::Ready);
-                    apply(&pool, &backend, checked, settled, before.doubts);
+                    if !(blind && checked.may_be_starting && checked.verdict == Verdict::Accepted && age < STARTING) {
+                        apply(&pool, &backend, checked, backend.probed() == State::Ready, before.doubts);
+                    } else {
+                        pause = 5 * HURRY;
+                    }
                 }
                 Ok(_) => {}
                 Err(error) => {
@@ -90,6 +105,7 @@ pub async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
     }
 }
 
+/// Warnings wait until the backend is `settled`, since a starting one refuses much.
 fn apply(pool: &Pool, backend: &Backend, checked: Checked, settled: bool, doubts: u64) {
     // Before the verdict, so that no user gets through on less than we know.
     if let Some(trust) = checked.trust {
@@ -120,7 +136,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
     let answer = ask(settings, target, REVIEWS, Some(REVIEW), Some(&user)).await?;
     let json: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
     let info = &json["status"]["userInfo"];
-    let mut warnings = Vec::new();
+    let (mut warnings, may_be_starting) = (Vec::new(), answer.status() == StatusCode::FORBIDDEN);
     let refusal = match answer.status().as_u16() {
         200..300 if info["username"] != name => Some(format!("it took us for {:.100}", info["username"].to_string())),
         200..300 if !lists(&info["groups"], &group) => Some("it ignores X-Remote-Group".to_owned()),
@@ -151,7 +167,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
             "the apiserver at {} does not accept apilb as a front proxy ({refusal}); fix: {FLAGS}",
             target.address
         );
-        return Ok(Checked { verdict: Verdict::Refused(why.into()), trust: None, warnings });
+        return Ok(Checked { verdict: Verdict::Refused(why.into()), trust: None, may_be_starting, warnings });
     }
     let reader = User::new(READER, &[], None, None).map_err(|error| error.to_string())?;
     let answer = ask(settings, target, CONFIG_MAP, None, Some(&reader)).await?;
@@ -165,7 +181,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
                 .to_owned(),
         ),
     }
-    Ok(Checked { verdict: Verdict::Accepted, trust, warnings })
+    Ok(Checked { verdict: Verdict::Accepted, trust, may_be_starting, warnings })
 }
 
 async fn ask(

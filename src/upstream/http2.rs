@@ -65,7 +65,7 @@ impl Connection {
         // The answer comes after the backend's settings, so the stream limit is known before the first request.
         tokio::select! {
             biased;
-            pong = pings.ping(Ping::opaque()) => drop(pong?),
+            pong = pings.ping(Ping::opaque()) => { pong?; }
             ended = &mut driver => return Err(ended.err().unwrap_or(Reason::CONNECT_ERROR.into())),
         }
         let (ticket, backend) = (pool.roster.join(Holder::pooled(backend)), backend.clone());

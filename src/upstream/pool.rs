@@ -19,6 +19,9 @@ use crate::net::{Guarded, Member, Roster};
 /// Moves after a crash: quick enough that nobody notices, and no faster than clients would come back by themselves.
 const MOVE_SPACING: Duration = Duration::from_micros(500);
 
+/// Backends that become ready within this time of each other share the load from the start, with no ramp.
+const TOGETHER: Duration = Duration::from_secs(1);
+
 pub struct Pool {
     pub name: Arc<str>,
     pub tokens: Tokens,
@@ -156,9 +159,10 @@ impl Pool {
 
     /// The one way to change a standing, so that each change of state is logged and announced.
     pub(super) fn update(&self, backend: &Backend, change: impl FnOnce(&mut Standing)) {
+        let left = backend.standing.lock().left;
         let has_elder = self.backends.lock().iter().any(|other| {
             let other = other.standing.lock();
-            other.is_in_service() && other.since.elapsed() > Duration::from_secs(1)
+            other.is_in_service() && (left.is_some_and(|left| other.since < left) || other.since.elapsed() > TOGETHER)
         });
         let mut standing = backend.standing.lock();
         let (state, probed, verdict) = (standing.state(), standing.probed, standing.verdict.clone());
@@ -167,6 +171,7 @@ impl Pool {
             standing.since = Instant::now();
         }
         if standing.state() != state {
+            standing.left = if state == State::Ready { Some(Instant::now()) } else { left };
             standing.returned = (standing.is_in_service() && has_elder).then(Instant::now);
             let (pool, now, reason) = (&*self.name, standing.state().as_str(), standing.explanation());
             if standing.is_in_service() || standing.is_withdrawn() {

@@ -22,7 +22,7 @@ use super::dial::{self, Dialer};
 use super::settings::Settings;
 use super::{State, Tls, connect};
 use crate::config::{HostPort, PoolKind, Scheme};
-use crate::failure::{Failure, Handshake};
+use crate::failure::{Dialled, Failure, Handshake};
 use crate::k8s::status::is_shutdown_answer;
 use crate::net::{Socket, Task, descriptors};
 
@@ -42,6 +42,8 @@ pub struct Prober {
     pub interrupted: bool,
     /// When the latest probe said that the backend was not ready.
     last_down: Option<Instant>,
+    /// The probe has connected, and waits for the TLS handshake.
+    shaking: bool,
 }
 
 /// Where to ask.
@@ -77,14 +79,23 @@ enum Pinger {
 impl Prober {
     pub fn new(settings: Arc<Settings>, mut target: Target) -> Self {
         target.address.set_port(settings.config.health.port.unwrap_or(target.address.port()));
-        Self { settings, target, session: None, pinger: Pinger::Wanted, interrupted: false, last_down: None }
+        Self {
+            settings,
+            target,
+            session: None,
+            pinger: Pinger::Wanted,
+            interrupted: false,
+            last_down: None,
+            shaking: false,
+        }
     }
 
     pub async fn probe(&mut self) -> Finding {
         let (settings, target) = (self.settings.clone(), self.target.clone());
         let patience = settings.config.health.timeout;
         let mut pinger = std::mem::replace(&mut self.pinger, Pinger::Wanted);
-        let finding = tokio::select! {
+        self.shaking = false;
+        let mut finding = tokio::select! {
             biased;
             answer = timeout(SLOW.max(patience), self.ask()) => match answer {
                 Ok(finding) => finding,
@@ -94,6 +105,12 @@ impl Prober {
                 Finding::new(State::Unreachable, format!("no answer to probes or pings in {patience:?}"))
             }
         };
+        if self.shaking {
+            let name = settings.server_name(&target.name);
+            let dialled =
+                Dialled { address: target.address, name: &name.to_str(), ours: None, alpn: &[], asked: false };
+            finding.handshake = Some(Arc::new(dialled.stalled(patience)));
+        }
         if finding.state > Some(State::Unknown) && !finding.unauthorised {
             self.last_down = Some(Instant::now());
         }
@@ -139,7 +156,10 @@ impl Prober {
         }
         let answer = match answer {
             Some(answer) => Ok(answer),
-            None => async { self.request(self.connect().await?).await }.await,
+            None => match self.connect().await {
+                Ok(session) => self.request(session).await,
+                Err(failure) => Err(failure),
+            },
         };
         if scheme == Scheme::Http
             && answer.as_ref().map_or_else(Failure::may_have_acted, |answer| answer.status() == StatusCode::BAD_REQUEST)
@@ -150,13 +170,15 @@ impl Prober {
         answer.map_or_else(Finding::failed, |answer| judge(&answer, &self.settings, self.last_down))
     }
 
-    async fn connect(&self) -> Result<Session, Failure> {
-        match self.settings.config.health.scheme {
-            Scheme::Https => {
-                Session::start(secure(&self.settings, &self.target, &self.settings.dialers.probe.http1).await?).await
-            }
-            _ => Session::start(plain(&self.settings, &self.target).await?).await,
+    async fn connect(&mut self) -> Result<Session, Failure> {
+        let stream = plain(&self.settings, &self.target).await?;
+        if self.settings.config.health.scheme != Scheme::Https {
+            return Session::start(stream).await;
         }
+        self.shaking = true;
+        let stream = shake(&self.settings, &self.target, &self.settings.dialers.probe.http1, stream).await;
+        self.shaking = false;
+        Session::start(stream?).await
     }
 
     async fn request(&mut self, mut session: Session) -> Result<Response<Vec<u8>>, Failure> {
@@ -252,9 +274,13 @@ async fn plain(settings: &Settings, target: &Target) -> Result<TcpStream, Failur
     connected.await.map_err(Failure::connect)
 }
 
-/// The handshake is finished even when the caller has lost interest, since an apiserver logs one that is broken off.
 pub async fn secure(settings: &Settings, target: &Target, dialer: &Dialer) -> Result<Tls, Failure> {
-    let (socket, name) = (Socket::new(plain(settings, target).await?), settings.server_name(&target.name));
+    shake(settings, target, dialer, plain(settings, target).await?).await
+}
+
+/// The handshake is finished even when the caller has lost interest, since an apiserver logs one that is broken off.
+async fn shake(settings: &Settings, target: &Target, dialer: &Dialer, stream: TcpStream) -> Result<Tls, Failure> {
+    let (socket, name) = (Socket::new(stream), settings.server_name(&target.name));
     let (dialer, address, patience) = (dialer.clone(), target.address, settings.timeouts.handshake);
     let (done, result) = oneshot::channel();
     tokio::task::spawn_local(async move {

@@ -13,6 +13,9 @@ use crate::net::body::{Chunk, Cut, Inbound, Polled, Source};
 /// The largest body that an apiserver accepts.
 const BODY_LIMIT: usize = 3 << 20;
 
+/// They come too late to choose the connection by, and a backend may close a shared one over large ones.
+const TRAILER_LIMIT: usize = 15 * 1024;
+
 /// What all recordings hold together.
 static KEPT: AtomicUsize = AtomicUsize::new(0);
 
@@ -114,6 +117,12 @@ impl Source for Upload {
                     reading.position += data.len();
                     reading.ended = tape.source.is_end();
                     return Poll::Ready(Ok(Chunk::Data(data)));
+                }
+                Ok(Chunk::Trailers(trailers))
+                    if trailers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum::<usize>()
+                        > TRAILER_LIMIT =>
+                {
+                    tape.ending.insert(Ending::Cut)
                 }
                 Ok(Chunk::Trailers(trailers)) => tape.ending.insert(Ending::Trailers(trailers)),
                 Ok(Chunk::End) => tape.ending.insert(Ending::Plain),
