@@ -54,6 +54,34 @@ async fn a_drain_outlives_a_reload_and_a_handover() {
 }
 
 #[tokio::test]
+async fn a_drain_after_a_handover_moves_the_old_processs_watch_and_waits_for_its_tunnel() {
+    let rig = Rig::with(2).start().await;
+    rig.set_readyz(1, Readyz::Failing).await;
+    let mut tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
+    let (mut watch, _) = rig.watch(&rig.client().await, PODS).await;
+    rig.set_readyz(1, Readyz::Ok).await;
+    rig.control(&["handover"]).await.success();
+
+    let outcome = rig.control(&["drain", &rig.name_of(0), "--wait", "--timeout", "1s"]).await;
+    assert!(outcome.code == Some(1) && outcome.says("alice"), "{outcome:#?}");
+    rig.home_of_watch(&[0]).await;
+    rig.assert_follows(&mut watch).await;
+    tunnel.assert_echoes().await;
+    drop(tunnel);
+    rig.control(&["drain", &rig.name_of(0), "--wait"]).await.success();
+}
+
+#[tokio::test]
+async fn with_move_watches_off_a_drain_ends_watches_cleanly() {
+    let rig = Rig::with(2).set("pools.api.move_watches", false).start().await;
+    let (mut watch, home) = rig.watch(&rig.client().await, PODS).await;
+    rig.assert_follows(&mut watch).await;
+    rig.control(&["drain", &rig.name_of(home), "--wait"]).await.success();
+    assert_eq!(watch.event().await, None);
+    assert_eq!(rig.backends.seen("watch=").len(), 1);
+}
+
+#[tokio::test]
 async fn a_backend_can_be_drained_in_the_file() {
     let plan = Rig::with(2);
     let backends = json!([{"address": plan.backends[0].address, "drain": true}, plan.backends[1].address]);

@@ -123,15 +123,35 @@ async fn a_client_that_expects_100_continue_is_told_to_go_on() {
 #[tokio::test]
 async fn trailers_pass_both_ways() {
     in_every_pairing(async |_, client| {
-        let trailers = HeaderMap::from_iter([("x-checksum".parse().unwrap(), "abc".parse().unwrap())]);
-        let (feed, body) = pipe();
-        feed.send("data").await;
-        feed.trailers(trailers.clone()).await;
-        let call = Call::new("POST", "/api/v1/namespaces/default/services/web/proxy/").body(body);
-        let answer = client.send(call.header("te", "trailers").header("trailer", "x-checksum")).await;
-        assert_eq!((answer.text(), answer.trailers), ("data".into(), Some(trailers)));
+        // A proxy path reaches every backend over HTTP/1.1.
+        for target in ["/apis/example.com/v1/uploads", "/api/v1/namespaces/default/services/web/proxy/"] {
+            let trailers = HeaderMap::from_iter([("x-checksum".parse().unwrap(), "abc".parse().unwrap())]);
+            let (feed, body) = pipe();
+            feed.send("data").await;
+            feed.trailers(trailers.clone()).await;
+            let call = Call::new("POST", target).body(body);
+            let answer = client.send(call.header("te", "trailers").header("trailer", "x-checksum")).await;
+            assert_eq!((answer.text(), answer.trailers), ("data".into(), Some(trailers)), "{target}");
+        }
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_trailer_that_http_2_forbids_is_dropped_and_the_request_still_ends() {
+    let rig = Rig::with(1).start().await;
+    let mut client = rig.dial().cert(&Spec::user("alice").issue()).wire().await;
+    client.send("POST /api/v1/pods HTTP/1.1\r\nHost: a\r\nX-Hold: 1\r\nTransfer-Encoding: chunked\r\n\r\n").await;
+    client.send("4\r\ndata\r\n0\r\nKeep-Alive: timeout=5\r\nX-Checksum: abc\r\n\r\n").await;
+    let mut held = rig.backends.held().await;
+    assert_eq!(held.seen.version, Version::HTTP_2);
+    assert_eq!(held.body.rest().await.unwrap(), b"data");
+    assert_eq!(
+        held.body.trailers,
+        Some(HeaderMap::from_iter([("x-checksum".parse().unwrap(), "abc".parse().unwrap())]))
+    );
+    held.reply(Reply::with(201, &[], ""));
+    assert_eq!(client.head().await.status(), 201);
 }
 
 #[tokio::test]

@@ -157,6 +157,27 @@ async fn a_probe_that_gets_401_means_alive_with_a_warning() {
 }
 
 #[tokio::test]
+async fn a_restarted_backend_gets_no_work_while_it_still_forbids_everything() {
+    let rig = Rig::with(2).start().await;
+    let (client, starting) = (rig.client().await, &rig.backends[0]);
+    let killed = std::time::Instant::now();
+    starting.kill();
+    rig.wait_for(0, "draining").await;
+    starting.behave(|backend| backend.script(|_| Some(Reply::status(403, "Forbidden", "no rules yet"))));
+    let probes = starting.seen("/readyz").len();
+    starting.start();
+    until("a probe to be judged", async || starting.seen("/readyz").len() >= probes + 2).await;
+    let state = rig.backend_status(starting.address).await["state"].take();
+    for _ in 0..20 {
+        let status = client.get("/api").await.status;
+        // After 10 s, a 403 means that the probe lacks a credential.
+        assert!(state == "unready" && status == 200 || killed.elapsed().as_secs() >= 10, "{state}, {status}");
+    }
+    starting.behave(|backend| backend.script(|_| None));
+    until("load to return", async || client.get("/api").await.backend() == 0).await;
+}
+
+#[tokio::test]
 async fn probes_carry_the_configured_credential_to_the_configured_path_and_port() {
     for with_token in [true, false] {
         let mut plan = Rig::with(1).set("pools.api.health.path", "/livez?verbose");

@@ -148,6 +148,24 @@ async fn every_header_that_the_config_map_lists_is_stripped_from_the_first_reque
 }
 
 #[tokio::test]
+async fn a_config_map_that_is_forbidden_at_first_has_its_headers_stripped_within_seconds() {
+    let rig = Rig::with(1).behave(|backend| backend.config_map = None).start().await;
+    rig.logged(&["strip_headers"]).await;
+    // Past the check that a backend gets for becoming ready.
+    pause(1500).await;
+    let client = alice(&rig).await;
+    let is_stripped = async || {
+        client.send(Call::get("/mine").header("x-sso-user", "forged")).await.backend();
+        !rig.backends.last("/mine").headers.contains_key("x-sso-user")
+    };
+    assert!(!is_stripped().await);
+    let mut data = Behaviour::default().config_map.unwrap();
+    data["requestheader-username-headers"] = json!(r#"["X-Sso-User","X-Remote-User"]"#);
+    rig.backends[0].behave(|backend| backend.config_map = Some(data));
+    until("the header to be stripped", is_stripped).await;
+}
+
+#[tokio::test]
 async fn a_ca_that_the_apiserver_does_not_trust_is_not_trusted_here() {
     let (plan, extra) = (Rig::with(1), Ca::new("an extra CA"));
     plan.files.write("clients.crt", pki().ca.pem() + &extra.pem());

@@ -143,6 +143,23 @@ async fn at_the_handshake_limit_newcomers_are_refused_and_the_rest_go_on() {
 }
 
 #[tokio::test]
+async fn one_clients_anonymous_requests_hold_100_backend_connections_until_their_responses_begin() {
+    let rig = Rig::with(1).start().await;
+    let client = rig.dial().h2().await;
+    let held = async |count: usize| join_all((0..count).map(|_| rig.backends.held())).await;
+    let (opened, _feeds) = tokio::join!(join_all((0..120).map(|_| client.open(Call::get("/slow").hold()))), async {
+        let mut first = held(100).await;
+        rig.dial().h2().await.get("/another-client").await.backend();
+        pause(1000).await;
+        assert_eq!(rig.backends.seen("/slow").len(), 100);
+        let mut feeds: Vec<_> = first.iter_mut().map(|held| held.stream(&[])).collect();
+        feeds.extend(held(20).await.iter_mut().map(|held| held.stream(&[])));
+        feeds
+    });
+    assert!(opened.iter().all(|opened| opened.status == 200));
+}
+
+#[tokio::test]
 async fn two_thousand_clients_connect_at_once() {
     if allow_many_descriptors() < 8192 {
         return skip("the limit on open files is under 8192");

@@ -28,12 +28,8 @@ fn arrivals(rig: &Rig, target: &str) -> Vec<usize> {
 
 #[tokio::test]
 async fn a_write_that_the_backend_refused_unread_goes_elsewhere_whole() {
-    let without_the_flag = || {
-        let status = r#"{"kind":"Status","status":"Failure","message":"apiserver is shutting down","code":503}"#;
-        Reply::with(503, &[("retry-after", "1"), ("content-type", "application/json")], status)
-    };
     let refusals: [fn() -> Reply; 3] =
-        [|| Reply::Reset(Reason::REFUSED_STREAM), Reply::shutting_down, without_the_flag];
+        [|| Reply::Reset(Reason::REFUSED_STREAM), Reply::shutting_down, Reply::shutting_down_503];
     for refusal in refusals {
         for size in [10, 3 << 20] {
             let rig = Rig::with(2).start().await;
@@ -100,6 +96,19 @@ async fn the_shutdown_answer_is_passed_on_from_a_proxy_path() {
         fail(&rig, target, 1, Reply::shutting_down);
         assert_eq!(client.send(Call::post(target, "money")).await.status, 429, "{target}");
         assert_eq!(arrivals(&rig, target).len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_client_sees_the_503_shutdown_answer_only_from_a_proxy_path() {
+    let rig = Rig::with(2).start().await;
+    let client = rig.client().await;
+    for (method, target, status, tries) in
+        [("GET", "/api/v1/nodes", 200, 2), ("POST", CREATE, 200, 2), ("POST", PROXIED, 503, 1)]
+    {
+        fail(&rig, target, 1, Reply::shutting_down_503);
+        assert_eq!(client.send(Call::new(method, target)).await.status, status, "{target}");
+        assert_eq!(arrivals(&rig, target).len(), tries, "{target}");
     }
 }
 

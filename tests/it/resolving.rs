@@ -41,6 +41,20 @@ async fn a_name_may_be_unknown_at_start_is_followed_and_keeps_its_last_good_answ
 }
 
 #[tokio::test]
+async fn a_backend_that_is_only_respelt_keeps_its_tunnel() {
+    let plan = Rig::with(1).set("timeouts.removed_backend", "1s");
+    let Some(plan) = with_hosts(plan, "127.0.0.1 localhost\n") else { return };
+    let mut rig = plan.start().await;
+    let mut tunnel = rig.dial().tunnel("/echo").await;
+    rig.settings.set("pools.api.backends", [format!("localhost:{}", rig.backends[0].address.port())]);
+    rig.reload().await.success();
+    pause(2500).await;
+    tunnel.assert_echoes().await;
+    rig.client().await;
+    assert_eq!(rig.backends.last("/version").sni.as_deref(), Some("localhost"));
+}
+
+#[tokio::test]
 async fn a_name_that_resolves_to_the_listener_itself_is_never_used() {
     let (port, plan) = (Port::reserve("127.0.0.1:0"), Rig::with(1).passthrough());
     let backends = [format!("lb.test:{}", port.address.port()), plan.backends[0].address.to_string()];

@@ -76,6 +76,23 @@ async fn renewal_does_not_apply_an_edit_that_nobody_asked_to_reload() {
 }
 
 #[tokio::test]
+async fn a_renewal_does_not_hide_that_the_file_is_still_broken() {
+    let rig = Rig::with(1).start().await;
+    rig.files.write("apilb.toml", rig.settings.text() + "[[broken");
+    assert_ne!(rig.control(&["reload"]).await.code, Some(0));
+    assert_eq!(rig.status().await["reload_failed"], true);
+    // Twice, since a change before the first look at the files does not count as a renewal.
+    for new in [renewed(), renewed()] {
+        rig.files.write_pair("server", &new);
+        until("the new certificate", async || serves(&rig, &new).await).await;
+    }
+    rig.logged(&["certificates renewed"]).await;
+    assert_eq!(rig.status().await["reload_failed"], true);
+    rig.reload().await.success();
+    assert_eq!(rig.status().await["reload_failed"], false);
+}
+
+#[tokio::test]
 async fn no_new_request_uses_a_connection_made_with_the_old_front_proxy_certificate() {
     let rig = Rig::with(1).set("workers", 2).start().await;
     let dial = rig.dial().cert(&Spec::user("alice").issue());

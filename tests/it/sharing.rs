@@ -124,6 +124,37 @@ async fn a_bad_token_or_an_anonymous_request_costs_no_shared_connection() {
 }
 
 #[tokio::test]
+async fn a_huge_method_or_a_proxy_path_never_uses_a_shared_connection() {
+    let rig = Rig::with(1).start().await;
+    let (client, huge) = (rig.client().await, "M".repeat(20_000));
+    let calls = [("GET", "/usual"), (&*huge, "/huge"), ("GET", "/api/v1/namespaces/a/pods/b/proxy/")];
+    let mut shared = Vec::new();
+    for (method, target) in calls {
+        client.send(Call::new(method, target)).await.backend();
+        shared.push(rig.backends.last(target).version == http::Version::HTTP_2);
+    }
+    assert_eq!(shared, [true, false, false]);
+}
+
+#[tokio::test]
+async fn oversized_trailers_get_400_and_cost_no_shared_connection() {
+    let rig = Rig::with(1).start().await;
+    let (sender, other) = (rig.client().await, rig.client().await);
+    let (mut others_log, others_feed) = rig.held_stream(&other, LOG, "text/plain").await;
+    let (feed, body) = pipe();
+    feed.send("data").await;
+    feed.trailers(http::HeaderMap::from_iter([("x-large".parse().unwrap(), "x".repeat(20_000).parse().unwrap())]))
+        .await;
+    let answer = sender.send(Call::new("POST", "/api/v1/pods").body(body)).await;
+    assert!(answer.status == 400 && answer.failure().contains("trailers"), "{answer:?}");
+
+    others_feed.send("x").await;
+    others_log.exactly(1).await;
+    sender.get("/after").await.backend();
+    assert_eq!(rig.backends.last("/after").connection, rig.backends.last(LOG).connection);
+}
+
+#[tokio::test]
 async fn balance_by_connection_keeps_a_client_on_one_backend_while_it_is_ready() {
     let rig = Rig::with(3).set("pools.api.balance", "connection").start().await;
     let mut clients = Vec::new();

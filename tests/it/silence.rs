@@ -106,3 +106,20 @@ async fn nothing_is_cut_when_every_backend_goes_silent_at_once() {
     };
     tokio::join!(test(Rig::with(2)), test(Rig::with(2).passthrough()));
 }
+
+#[tokio::test]
+async fn when_all_were_silent_the_backend_that_wakes_a_little_later_keeps_its_tunnel() {
+    let rig = Rig::with(2).impatient_probes().start().await;
+    let mut tunnel = rig.dial().tunnel("/echo").await;
+    let later = rig.backends.last("/echo").backend;
+    rig.backends.iter().for_each(Backend::freeze);
+    rig.wait_for(0, "unreachable").await;
+    rig.wait_for(1, "unreachable").await;
+    // Longer than the grace before a cut.
+    pause(3000).await;
+    rig.backends[1 - later].thaw();
+    pause(500).await;
+    rig.backends[later].thaw();
+    rig.wait_for(later, "ready").await;
+    tunnel.assert_echoes().await;
+}

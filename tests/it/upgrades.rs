@@ -109,6 +109,28 @@ async fn a_refused_upgrade_is_relayed_whole_and_its_backend_connection_closed() 
 }
 
 #[tokio::test]
+async fn a_connection_serves_another_request_after_a_refused_upgrade() {
+    let rig = Rig::with(1).start().await;
+    let refused_then_served = async |dial: Dial, refusal: u16, next: u16| {
+        println!("refused with {refusal}, then {next}");
+        let mut client = dial.wire().await;
+        for _ in 0..3 {
+            client.send(dial.upgrade_request("GET", EXEC, "websocket", "")).await;
+            assert_eq!(client.response().await.0.status(), refusal);
+            // So that the proxy has gone idle, and must be woken.
+            pause(100).await;
+            client.send("GET /next HTTP/1.1\r\nHost: a\r\n\r\n").await;
+            assert_eq!(client.response().await.0.status(), next);
+        }
+    };
+    refused_then_served(rig.dial().token("wrong"), 401, 200).await;
+    // The proxy's own refusals.
+    refused_then_served(rig.dial().cert(&Spec::user("eve").issue_by(&Ca::new("another CA"))), 401, 401).await;
+    rig.backends[0].kill();
+    refused_then_served(rig.dial(), 503, 503).await;
+}
+
+#[tokio::test]
 async fn bytes_in_the_same_packet_as_the_request_or_the_101_pass_once() {
     let rig = Rig::with(1).start().await;
     let mut client = rig.dial().wire().await;

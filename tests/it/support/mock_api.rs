@@ -133,6 +133,12 @@ impl Reply {
         ];
         Reply::with(429, &headers, "The apiserver is shutting down, please try again later.\n")
     }
+
+    /// What a stopping apiserver sends without that flag.
+    pub fn shutting_down_503() -> Reply {
+        let status = r#"{"kind":"Status","status":"Failure","message":"apiserver is shutting down","code":503}"#;
+        Reply::with(503, &[("retry-after", "1"), ("content-type", "application/json")], status)
+    }
 }
 
 pub fn response(status: u16, headers: &[(&str, &str)], body: Body) -> Response<Body> {
