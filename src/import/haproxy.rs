@@ -6,6 +6,7 @@ mod catalog;
 mod check;
 mod condition;
 mod frontend;
+mod identity;
 mod options;
 pub mod syntax;
 
@@ -34,8 +35,12 @@ pub fn translate(path: &Path, machine: Machine, notes: &mut Notes) -> Result<Pla
     if let Some(threads) = cx.global.take(&["nbthread"]) {
         cx.plan.workers = Some(threads.number::<std::num::NonZeroUsize>(threads.value()?)?.get());
     }
+    let mut left_out = Vec::new();
     for proxy in proxies.iter().filter(|proxy| proxy.section.name != "backend") {
-        frontend::translate(proxy, &mut cx)?;
+        left_out.extend(frontend::translate(proxy, &mut cx)?);
+    }
+    for bind in left_out {
+        bind.addresses.iter().for_each(|address| cx.plan.note_left_out(*address, bind.line, cx.notes));
     }
     catalog::sweep(&sections, cx.notes)?;
     Ok(cx.plan)

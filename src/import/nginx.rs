@@ -67,6 +67,7 @@ fn listeners(servers: &[Server], cx: &mut Context) {
             }
         }
     }
+    let mut left_out = Vec::new();
     for (address, mut sharers) in addresses {
         sharers.sort_by_key(|(_, listen)| !listen.default);
         let first = sharers.iter().find_map(|(server, listen)| Some((server.proxy()?, listen.at)));
@@ -75,7 +76,12 @@ fn listeners(servers: &[Server], cx: &mut Context) {
             cx.plan.add_listener(listener, at, cx.notes);
         } else if let Some((_, listen)) = sharers.iter().find(|(server, _)| matches!(server.job, Job::Health)) {
             cx.plan.add_admin(&[address], listen.at, cx.notes);
+        } else {
+            left_out.push((address, sharers[0].1.at));
         }
+    }
+    for (address, at) in left_out {
+        cx.plan.note_left_out(address, at, cx.notes);
     }
 }
 

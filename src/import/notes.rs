@@ -149,6 +149,11 @@ pub mod say {
     pub const STATISTICS: &str = "apilb's status page is at / on the admin port, and its metrics at /metrics";
     pub const SHARED_CERTIFICATE: &str =
         "every client reached the apiserver with this certificate; under apilb each needs a credential of its own";
+    pub const OTHER_USER: &str =
+        "the user was not simply the certificate's CN; under apilb it is, for every certificate of `client_ca`";
+    pub const OTHER_GROUPS: &str =
+        "the groups were not simply the certificate's O; under apilb they are, `system:masters` included";
+    pub const PROBE_HEADERS: &str = "apilb's probes send no headers of yours; for a token, set `health.token_file`";
     pub const NOT_TLS_ON_BOTH_SIDES: &str = "it has TLS on one side only, which apilb does not do";
     pub const TERMINATES_OTHER: &str = "it ends TLS for something that is no apiserver";
 }

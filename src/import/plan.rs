@@ -138,6 +138,14 @@ impl Plan {
         }
     }
 
+    /// A socket on one address keeps its clients from a wildcard's. Call this for each that is left out, at the end.
+    pub fn note_left_out(&self, address: SocketAddr, at: &Directive, notes: &mut Notes) {
+        let mut bound = self.listeners.iter().flat_map(|listener| &listener.addresses).chain(&self.admin_addresses);
+        if let Some(wide) = bound.find(|wide| includes(**wide, address)) {
+            notes.add(Kind::Restriction, at, format!("{address} is left out, so its clients now reach {wide}"));
+        }
+    }
+
     /// Keeps `path` answering 200 on the admin port.
     pub fn add_live_path(&mut self, path: &str, at: &Directive, notes: &mut Notes) {
         at.take();
@@ -251,10 +259,13 @@ impl Listener {
 /// Both tools can list one address beside the wildcard that includes it; apilb needs only the wildcard.
 fn drop_covered(addresses: &mut Vec<SocketAddr>) {
     let wildcards: Vec<_> = addresses.iter().copied().filter(|address| address.ip().is_unspecified()).collect();
-    addresses.retain(|address| {
-        let includes = |wide: &SocketAddr| wide.port() == address.port() && wide.is_ipv4() == address.is_ipv4();
-        address.ip().is_unspecified() || !wildcards.iter().any(includes)
-    });
+    addresses.retain(|address| !wildcards.iter().any(|wide| includes(*wide, *address)));
+}
+
+/// Whether `wide` is a wildcard, and `address` one of those that it stands for.
+fn includes(wide: SocketAddr, address: SocketAddr) -> bool {
+    let alike = wide.port() == address.port() && wide.is_ipv4() == address.is_ipv4();
+    alike && wide.ip().is_unspecified() && !address.ip().is_unspecified()
 }
 
 /// Whether `pattern` is a wildcard with `name` somewhere below it.

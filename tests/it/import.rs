@@ -113,7 +113,44 @@ async fn no_door_opens_without_the_flag() {
     };
     let tls = |bind: &str| format!("listen api\nbind :443 ssl crt server.pem {bind}\nserver a 192.0.2.11:6443 ssl\n");
     let by_name = "frontend f\nbind :443\nuse_backend api if { req.ssl_sni a.test }\n";
+    let nginx_front = |from: &str, to: &str| include_str!("../import/front-proxy.nginx").replace(from, to);
+    let haproxy_front = |from: &str, to: &str| include_str!("../import/front-proxy.haproxy").replace(from, to);
+    let twins = |condition: &str, option: &str| {
+        format!(
+            "{LISTEN}use_backend twin if {condition}\nacl inside src 10.0.0.0/8\nbackend twin\nserver a 192.0.2.11:6443 {option}"
+        )
+    };
     let doors = [
+        ("nginx", 19, nginx_front("$name;", "ext-$name;")),
+        ("nginx", 19, nginx_front("\"~CN=(?<name>[^,]+)\" $name", "CN=alice alice")),
+        ("nginx", 19, nginx_front("User $client_name", "User $ssl_client_s_dn")),
+        ("nginx", 20, nginx_front(")O=", ")OU=")),
+        ("nginx", 13, nginx_front("Group $client_group", "Group \"\"")),
+        ("haproxy", 23, haproxy_front("User %", "User partner:%")),
+        ("haproxy", 23, haproxy_front("(CN)]", "(CN)] if { src 10.0.0.0/8 }")),
+        ("haproxy", 24, haproxy_front("(O)", "(OU)")),
+        ("haproxy", 25, haproxy_front("set-header X-Remote-Group %[ssl_c_s_dn(O)]", "del-header X-Remote-Group")),
+        ("haproxy", 14, haproxy_front("{ ssl_c_used }", "{ ssl_c_s_dn(CN) alice }")),
+        ("nginx", 5, site("", "rewrite ^/(.*)$ /api/v1/namespaces/a/$1 break;")),
+        ("nginx", 1, format!("server {{ listen 127.0.0.2:443 ssl; return 403; }}\n{}", site("", ""))),
+        ("haproxy", 2, format!("frontend shut\nbind 127.0.0.2:6443\ntcp-request connection reject\n{LISTEN}")),
+        ("nginx", 3, site("location ~ /(pods|nodes) { proxy_pass https://192.0.2.9; }", "")),
+        ("nginx", 3, site("location ~ /configmaps { return 302 /in; proxy_pass https://192.0.2.11:6443; }", "")),
+        ("nginx", 3, site("location ^~ /a { root /srv; }", "")),
+        ("nginx", 3, site("location = /openid/v1/jwks { root /srv; }", "")),
+        ("nginx", 2, map("~^internal- 192.0.2.9:1; default 192.0.2.11:6443;")),
+        ("nginx", 2, map("\"\" 192.0.2.9:1; default 192.0.2.11:6443;")),
+        ("haproxy", 4, twins("!{ src 10.0.0.0/8 }", "")),
+        ("haproxy", 4, twins("!inside", "")),
+        ("haproxy", 4, twins("{ dst_port 6443 }", "disabled")),
+        ("haproxy", 4, twins("{ dst_port 6443 }", "weight 0")),
+        (
+            "nginx",
+            2,
+            format!(
+                "{STREAM} server {{ listen 81; location /healthz {{ return 200; }}\nlocation / {{ return 403; }} }}"
+            ),
+        ),
         ("nginx", 2, STREAM.replace("listen", "\nallow 10.0.0.0/8; deny all; listen")),
         ("nginx", 2, format!("stream {{\ndeny 192.0.2.9;\n{STREAM} }}")),
         ("nginx", 3, site("auth_basic \"cluster\";", "")),
@@ -184,6 +221,14 @@ async fn a_guard_that_guards_nothing_imported_does_not_stop_it() {
     .await;
     assert!(outcome.says("old.conf:7: left out: `server`"), "{outcome:#?}");
     assert_eq!(settings(outcome)["listeners"].as_object().unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_token_in_a_health_check_is_reported_and_never_shown() {
+    let check = r"option httpchk GET /readyz HTTP/1.1\r\nHost:\ k\r\nAuthorization:\ Bearer\ hunter2";
+    let outcome =
+        import("haproxy", format!("{LISTEN}{check}\nserver b 192.0.2.12:6443 check check-ssl")).await.success();
+    assert!(outcome.says("health.token_file") && !outcome.says("hunter2"), "{outcome:#?}");
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::bind::key_files;
 use super::check::Check;
 use super::options::{Options, split_address};
-use super::{Context, Proxy, time};
+use super::{Context, Proxy, identity, time};
 use crate::config::{HostPort, Mode, PoolKind, ProxyVersion};
 use crate::import::address;
 use crate::import::directive::Directive;
@@ -110,6 +110,17 @@ pub fn same_servers(a: &Proxy, b: &Proxy) -> bool {
     addresses(a) == addresses(b)
 }
 
+/// The addresses of the servers that are disabled or have no weight.
+pub fn idle(proxy: &Proxy, front: &Front) -> Result<BTreeSet<String>, Error> {
+    let mut idle = BTreeSet::new();
+    for server in servers(proxy)? {
+        if backend(&server, front)?.is_ok_and(|backend| backend.drain) {
+            idle.insert(server.address.to_owned());
+        }
+    }
+    Ok(idle)
+}
+
 fn address_index(line: &Directive) -> usize {
     if line.name == "server" { 1 } else { 2 }
 }
@@ -210,13 +221,9 @@ fn rest_of(proxy: &Proxy, front: &Front, pool: &mut Pool, cx: &mut Context) -> R
         return Ok(());
     };
     // A client certificate towards the apiserver is a front proxy's only where the client's name is passed on too.
-    let header = |line: &Directive| line.arg(1).to_ascii_lowercase();
-    let mut headers: Vec<_> = front.proxy.lines.all(&["http-request"]);
-    headers.extend(proxy.lines.all(&["http-request"]));
-    headers.retain(|line| header(line).starts_with("x-remote-") && line.arg(2).contains("%[ssl_c_"));
-    if pool.client_ca.is_some() && headers.iter().any(|line| header(line) == "x-remote-user") {
+    if pool.client_ca.is_some() && (identity::names_user(front.proxy) || identity::names_user(proxy)) {
         pool.front_proxy = Some(key_files(cx.file("crt-base", certificate.value)));
-        headers.into_iter().for_each(Directive::take_tree);
+        identity::take_rules([front.proxy, proxy], certificate.line, cx.notes);
     } else {
         cx.notes.add(Kind::Changed, certificate.line, format!("`crt`: {}", say::SHARED_CERTIFICATE));
     }

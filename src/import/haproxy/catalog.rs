@@ -63,7 +63,7 @@ fn verdict(line: &Directive) -> Result<Verdict, Error> {
         ["monitor", "fail", ..] => Verdict::left_out("ask apilb's /readyz, which fails when no backend is usable"),
         ["monitor-uri", ..] => Verdict::left_out("on a port with backends, apilb passes every path on; see [admin]"),
         ["http-check", "send", ..] if words.contains(&"hdr") || words.contains(&"body") => {
-            Verdict::left_out("apilb's probes send no headers of yours; for a token, set `health.token_file`")
+            Verdict::left_out(say::PROBE_HEADERS)
         }
         ["http-check", "send" | "expect" | "connect", ..] => moot(2),
         ["http-check" | "tcp-check" | "external-check", ..] => {

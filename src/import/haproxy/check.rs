@@ -5,7 +5,7 @@ use super::{Context, Proxy, time};
 use crate::config::{PoolKind, Scheme};
 use crate::import::address;
 use crate::import::directive::Directive;
-use crate::import::notes::Kind;
+use crate::import::notes::{Kind, say};
 use crate::import::plan::Health;
 use crate::import::source::Error;
 
@@ -20,6 +20,8 @@ pub struct Check<'a> {
     interval: Option<std::time::Duration>,
     /// An `http-check expect` for something other than success.
     odd_expectation: Option<&'a Directive>,
+    /// An `option httpchk` with an Authorization header after its HTTP version.
+    authorization: Option<&'a Directive>,
 }
 
 impl<'a> Check<'a> {
@@ -36,6 +38,9 @@ impl<'a> Check<'a> {
             let words = line.words();
             let after =
                 |key: &str| words.iter().position(|word| *word == key).and_then(|at| words.get(at + 1).copied());
+            if words.starts_with(&["option", "httpchk"]) {
+                check.authorization = words.concat().to_ascii_lowercase().contains("authorization:").then_some(line);
+            }
             match words[..] {
                 ["option", "httpchk"] => (check.line, check.path) = (Some(line), Some("/".to_owned())),
                 ["option", "httpchk", path] | ["option", "httpchk", _, path, ..] => {
@@ -66,6 +71,9 @@ impl<'a> Check<'a> {
             Health { port: self.port, interval: self.interval.filter(|i| !i.is_zero()), ..Health::default() };
         let scheme = if self.tls { Scheme::Https } else { Scheme::Http };
         let mut path = self.path.clone().filter(|path| path.starts_with('/') && path.parse::<http::Uri>().is_ok());
+        if let Some(line) = self.authorization {
+            cx.notes.add(Kind::LeftOut, line, say::PROBE_HEADERS);
+        }
         if let Some(line) = self.odd_expectation {
             cx.notes.add(Kind::LeftOut, line, "apilb cannot wait for this answer, so its usual probe stands");
             path = None;

@@ -34,6 +34,24 @@ pub fn networks(condition: &[&str], proxy: &Proxy, cx: &Context) -> Option<Vec<I
     patterns.map(|(test, pattern)| address::network(pattern).filter(|_| test.fetch == "src")).collect()
 }
 
+/// Whether a condition may depend on the client's address: itself, through an ACL, or through a variable.
+pub fn asks_address(condition: &[&str], proxy: &Proxy) -> bool {
+    let acls = proxy.lines.all(&["acl"]);
+    let with_acls = |mut words: Vec<String>| {
+        let used = acls.iter().filter(|acl| words.iter().any(|word| word.trim_start_matches('!') == acl.arg(0)));
+        let tests: Vec<_> = used.flat_map(|acl| acl.args.iter().skip(1).cloned()).collect();
+        words.extend(tests);
+        words
+    };
+    let mut words = with_acls(condition.iter().map(|word| (*word).to_owned()).collect());
+    if words.iter().any(|word| word.contains("var(")) {
+        let setters = proxy.lines.0.iter().filter(|line| line.args.iter().any(|word| word.starts_with("set-var")));
+        words.extend(with_acls(setters.flat_map(|line| line.args.clone()).collect()));
+    }
+    let mut parts = words.iter().flat_map(|word| word.split(|c: char| !c.is_ascii_alphanumeric()));
+    parts.any(|part| matches!(part, "src" | "LOCALHOST"))
+}
+
 /// One ACL: a sample, a way to compare it, and the values that match.
 struct Test {
     fetch: String,

@@ -2,7 +2,7 @@
 
 use super::backend::{self, Front};
 use super::bind::Bind;
-use super::{Context, Proxy, condition};
+use super::{Context, Proxy, condition, identity};
 use crate::import::directive::Directive;
 use crate::import::notes::{Kind, say};
 use crate::import::plan::{Listener, covers};
@@ -22,10 +22,11 @@ struct Rule<'a, T> {
     backend: &'a Proxy<'a>,
 }
 
-pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<(), Error> {
+/// Returns the sockets that HAProxy listened on and apilb will not.
+pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<Vec<Bind<'a>>, Error> {
     if proxy.is_disabled() {
         leave_out(proxy, "it is disabled", cx);
-        return Ok(());
+        return Ok(Vec::new());
     }
     let mut binds = Vec::new();
     for line in proxy.section.named("bind") {
@@ -33,33 +34,36 @@ pub fn translate<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<(), E
     }
     if binds.is_empty() {
         // It can still be another frontend's backend.
-        return Ok(());
+        return Ok(Vec::new());
     }
     let routing = routing(proxy, cx)?;
     let candidates =
         routing.by_name.iter().map(|rule| rule.backend).chain(routing.other.iter().map(|rule| rule.backend));
     let Some(main) = routing.default.into_iter().chain(candidates).next() else {
-        return health_port(proxy, &binds, cx);
+        let imported = health_port(proxy, &binds, cx)?;
+        binds.retain(|bind| bind.tls || !imported);
+        return Ok(binds);
     };
 
+    let count = binds.len();
     let mut refused = Vec::new();
-    for bind in &binds {
-        match listener(proxy, bind, main, &routing, cx)? {
+    for bind in binds {
+        match listener(proxy, &bind, main, &routing, cx)? {
             Ok(listener) => cx.plan.add_listener(listener, bind.line, cx.notes),
-            Err(why) => refused.push((bind.line, why)),
+            Err(why) => refused.push((bind, why)),
         }
     }
-    if refused.len() == binds.len() {
+    if refused.len() == count {
         leave_out(proxy, refused[0].1, cx);
-        return Ok(());
+        return Ok(refused.into_iter().map(|(bind, _)| bind).collect());
     }
-    refused.into_iter().for_each(|(line, why)| cx.notes.add(Kind::LeftOut, line, why));
+    refused.iter().for_each(|(bind, why)| cx.notes.add(Kind::LeftOut, bind.line, *why));
     if routing.default.is_none() {
         let text = format!("it has no default backend: {}", say::OTHER_NAMES);
         cx.notes.add(Kind::Restriction, proxy.section, text);
     }
     proxy.section.take();
-    Ok(())
+    Ok(refused.into_iter().map(|(bind, _)| bind).collect())
 }
 
 fn routing<'a>(proxy: &'a Proxy<'a>, cx: &mut Context<'a>) -> Result<Routing<'a>, Error> {
@@ -110,7 +114,20 @@ fn listener<'a>(
     let mut listener = Listener { pool, ..bind.listener(cx)? };
     for rule in twins {
         let text = format!("it has the same servers as `{}`, so the two are one pool", main.name());
-        cx.notes.add(Kind::Changed, rule.line, text);
+        let condition = &rule.line.words()[2..];
+        let difference = if condition::asks_address(condition, proxy) {
+            Some(say::BY_ADDRESS)
+        } else if rule.backend.is_disabled() || backend::idle(main, &front)? != backend::idle(rule.backend, &front)? {
+            Some("they differ in which servers take traffic")
+        } else if identity::names_user(rule.backend) && !identity::holds_for_all(condition, proxy) {
+            Some("this rule may pass on only some certificates, and apilb passes on all")
+        } else {
+            None
+        };
+        match difference {
+            Some(why) => cx.notes.add(Kind::Restriction, rule.line, format!("{text}; {why}")),
+            None => cx.notes.add(Kind::Changed, rule.line, text),
+        }
     }
     for rule in strangers {
         let text = "apilb routes by exact or `*.` names alone, so what this rule sorted out all goes to one pool";
@@ -140,7 +157,8 @@ fn listener<'a>(
     Ok(Ok(listener))
 }
 
-fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Error> {
+/// Whether it is one, and so is imported.
+fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<bool, Error> {
     let lines = &proxy.lines;
     let monitor = lines.take(&["monitor-uri"]);
     let mut statistics = lines.all(&["stats"]);
@@ -148,11 +166,11 @@ fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Er
     let answers = lines.all(&["http-request", "return", "status", "200"]);
     if monitor.is_none() && statistics.is_empty() && answers.is_empty() {
         leave_out(proxy, "it leads to no server that apilb can find, and is no health port", cx);
-        return Ok(());
+        return Ok(false);
     }
     if binds.iter().all(|bind| bind.tls) {
         leave_out(proxy, "apilb's admin port speaks plain HTTP alone", cx);
-        return Ok(());
+        return Ok(false);
     }
     for bind in binds {
         if bind.tls {
@@ -183,7 +201,7 @@ fn health_port(proxy: &Proxy, binds: &[Bind], cx: &mut Context) -> Result<(), Er
         }
     }
     proxy.section.take();
-    Ok(())
+    Ok(true)
 }
 
 /// A `listen` section whose ports are left out can still be another frontend's backend, and then its rules count.

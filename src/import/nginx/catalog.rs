@@ -76,6 +76,7 @@ fn verdict(directive: &Directive, parent: &Directive) -> Result<Verdict, Error> 
         }
         ("return", code) if parent.name == "if" || !code.starts_with('2') => Verdict::restriction(say::RULE),
         ("rewrite" | "proxy_pass" | "set", _) if parent.name == "if" => Verdict::restriction(say::RULE),
+        ("rewrite", _) => Verdict::restriction("it decided which paths clients reached; apilb passes paths unchanged"),
         ("proxy_timeout" | "proxy_read_timeout" | "proxy_send_timeout", _) => Verdict::idle_timeout(time(directive)?),
         ("proxy_set_header", header) => {
             match directive.arg(1).eq_ignore_ascii_case(&format!("$http_{}", header.replace('-', "_"))) {

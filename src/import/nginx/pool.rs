@@ -187,9 +187,39 @@ fn identity(scope: &Scope, pool: &mut Pool, cx: &mut Context) -> Result<(), Erro
     let headers: Vec<_> = scope.all("proxy_set_header").into_iter().filter(from_certificate).collect();
     if pool.client_ca.is_some() && headers.iter().any(|header| header.arg(0).eq_ignore_ascii_case("x-remote-user")) {
         pool.front_proxy = Some(KeyFiles { cert: cx.file(cert)?, key: cx.file(key)? });
+        let called = |name: &'static str| headers.iter().filter(move |header| header.arg(0).eq_ignore_ascii_case(name));
+        for user in called("x-remote-user").filter(|user| !is_attribute(scope, user.arg(1), "CN")) {
+            cx.notes.add(Kind::Restriction, user, say::OTHER_USER);
+        }
+        for group in called("x-remote-group").filter(|group| !is_attribute(scope, group.arg(1), "O")) {
+            cx.notes.add(Kind::Restriction, group, say::OTHER_GROUPS);
+        }
+        if called("x-remote-group").next().is_none() {
+            cx.notes.add(Kind::Restriction, cert, say::OTHER_GROUPS);
+        }
         headers.into_iter().for_each(Directive::take_tree);
     } else {
         cx.notes.add(Kind::Changed, cert, say::SHARED_CERTIFICATE);
     }
     Ok(())
+}
+
+/// Whether `variable` comes from a map that does nothing but cut `attribute` out of the client's subject.
+fn is_attribute(scope: &Scope, variable: &str, attribute: &str) -> bool {
+    let cuts = |entry: &Directive| {
+        let name = entry.arg(0).strip_prefix('$').unwrap_or_default();
+        let Some((start, capture)) = entry.name.split_once(&format!("{attribute}=")) else { return false };
+        let Some(group) = capture.strip_suffix("[^,]+)").or(capture.strip_suffix("[^,]*)")) else { return false };
+        match (start, group, name) {
+            ("~" | "~(?:^|,)", "(", "1") | ("~(^|,)", "(", "2") => true,
+            ("~" | "~(?:^|,)" | "~(^|,)", ..) => group == format!("(?<{name}>") || group == format!("(?P<{name}>"),
+            _ => false,
+        }
+    };
+    let is_set = scope.0[1].tree().iter().any(|set| set.name == "set" && set.arg(0) == variable);
+    let map = scope.0[0].named("map").rfind(|map| map.arg(1) == variable);
+    map.filter(|map| map.arg(0) == "$ssl_client_s_dn" && !is_set).is_some_and(|map| {
+        let entries: Vec<_> = map.children().iter().filter(|entry| entry.words() != ["default", ""]).collect();
+        matches!(entries[..], [only] if cuts(only))
+    })
 }

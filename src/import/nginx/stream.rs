@@ -60,7 +60,9 @@ fn mapped(scope: &Scope, map: &Directive, front: Front, cx: &mut Context) -> Res
         let added = match names {
             Some(_) => pool::add(scope, &destination, cx)?,
             None if pool::exists(scope, destination.target) => {
-                cx.notes.add(Kind::LeftOut, entry, server::unroutable(key));
+                let as_default = map.named("default").any(|default| default.arg(0) == destination.target);
+                let kind = if as_default { Kind::LeftOut } else { Kind::Restriction };
+                cx.notes.add(kind, entry, server::unroutable(key));
                 continue;
             }
             None => Err("it names no backend"),
@@ -82,7 +84,7 @@ fn mapped(scope: &Scope, map: &Directive, front: Front, cx: &mut Context) -> Res
         cx.notes.add(Kind::Restriction, map, say::OTHER_NAMES);
     }
     if let Some((entry, _)) = nameless.filter(|(_, other)| *other != pool) {
-        cx.notes.add(Kind::LeftOut, entry, "apilb sends a client that gives no name to the listener's pool");
+        cx.notes.add(Kind::Restriction, entry, "apilb sends a client that gives no name to the listener's pool");
     }
     Ok(Job::Proxy(Proxy { pool, routes, ..Proxy::default() }))
 }

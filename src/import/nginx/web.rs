@@ -49,7 +49,7 @@ fn proxy(scope: &Scope, locations: &[&Directive], front: Front, cx: &mut Context
         let same_target = |pass: &&Directive| {
             split_url(&pool::substitute(scope, pass.arg(0))).is_some_and(|url| url == (tls, target, ""))
         };
-        if let Some(pass) = pass(other).filter(same_target) {
+        if let Some(pass) = pass(other).filter(same_target).filter(|_| answer(other).is_none()) {
             cx.notes.moot("location");
             other.take();
             pass.take();
@@ -103,7 +103,9 @@ fn health(server: &Directive, locations: &[&Directive], cx: &mut Context) -> Job
             _ if statistics(location) => cx.notes.add(Kind::Changed, location, say::STATISTICS),
             _ => cx.notes.add(Kind::LeftOut, location, "the admin port serves its own pages alone"),
         }
-        for directive in location.named("return").chain(location.named("stub_status")) {
+        // A `return` that turns clients away is left for the last sweep, which reports it.
+        let successes = location.named("return").filter(|answer| answer.arg(0).starts_with('2'));
+        for directive in successes.chain(location.named("stub_status")) {
             directive.take();
         }
     }
@@ -130,22 +132,17 @@ fn is_whole(location: &Directive) -> bool {
     matches!(location.words()[1..], ["/"] | ["^~", "/"] | ["~" | "~*", "/" | "^/" | ".*" | "^/.*" | "^/(.*)$"])
 }
 
-/// Whether a location's pattern looks as if it catches paths that an apiserver serves.
+/// Whether a location can catch a path that an apiserver serves. Objects have any name, so any regex can.
 fn hides_api(location: &Directive) -> bool {
-    const PARTS: [&str; 11] = [
-        "api",
-        "exec",
-        "attach",
-        "portforward",
-        "proxy",
-        "secrets",
-        "namespaces",
-        "metrics",
-        "debug",
-        "log",
-        "version",
-    ];
-    location.args.iter().any(|pattern| PARTS.iter().any(|part| pattern.contains(part)))
+    const ROOTS: &str = "/api /openapi /openid /.well-known/openid-configuration /version /healthz /livez /readyz \
+                         /metrics /debug /logs /configz /flagz /statusz";
+    let pattern = location.args.concat();
+    let mut roots = ROOTS.split_whitespace();
+    if let Some(path) = pattern.strip_prefix('=') {
+        return roots.any(|root| path.starts_with(root));
+    }
+    let prefix = pattern.trim_start_matches("^~");
+    pattern.starts_with('~') || roots.any(|root| prefix.starts_with(root) || root.starts_with(prefix))
 }
 
 fn pass(location: &Directive) -> Option<&Directive> {
