@@ -60,7 +60,8 @@ pub async fn run(client: Client, plan: Plan, mut interrupts: mpsc::Receiver<()>)
     run.recorder.add_point();
     let mut report = run.recorder.report(run.client.target.server.to_string(), &run.plan);
     report.error = error.map(Into::into);
-    report.judge(&run.plan);
+    let (_, _, measured) = run.recorder.progress();
+    report.judge(&run.plan, measured.is_some());
     report
 }
 

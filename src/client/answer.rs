@@ -54,7 +54,9 @@ impl Client {
                            ends TLS and the certificate was lost there, so pass TLS through";
                 return Fault { fix: fix.into(), ..self.fault(Cause::Unauthorized, said) };
             }
-            400 if says("https") && says("http request") => Cause::Handshake(failure::Cause::TlsExpected),
+            400 if says("https") && (says("http request") || says("plain http")) => {
+                Cause::Handshake(failure::Cause::TlsExpected)
+            }
             400 if says("no required ssl certificate") => Cause::Handshake(failure::Cause::CertificateRequired),
             401 => Cause::Unauthorized,
             403 => Cause::Forbidden,

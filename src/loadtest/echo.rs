@@ -41,8 +41,9 @@ impl Echo {
             // It opened after the run was interrupted.
             _ if *run.ending.borrow() => {}
             _ => {
-                self.exchange(run, due).await?;
+                let due = self.exchange(run, due).await?;
                 self.drain(run).await?;
+                run.recorder.overdue_messages(due, run.plan.message_interval().unwrap_or_default());
             }
         }
         self.close(run).await
@@ -53,7 +54,7 @@ impl Echo {
         let held = self.exchange(run, since).await;
         let quiet = since.elapsed();
         // A NAT or a firewall drops a connection without telling either end.
-        let proved = if held.is_ok() { self.timed_probe(run).await } else { held };
+        let proved = if held.is_ok() { self.timed_probe(run).await } else { held.map(drop) };
         proved.map_err(|fault| {
             run.recorder.cut_when_quiet(quiet);
             fault.after_quiet("a stream", quiet, run.client.balancer())
@@ -61,7 +62,8 @@ impl Echo {
     }
 
     /// Until the run ends. A message that the window holds back keeps the time at which it was due.
-    async fn exchange(&mut self, run: &Run, mut due: Instant) -> Result<(), Fault> {
+    /// Returns that time for the first message that was not sent.
+    async fn exchange(&mut self, run: &Run, mut due: Instant) -> Result<Instant, Fault> {
         let plan = &run.plan;
         let (size, interval) = (plan.message_size(), plan.message_interval());
         let window = match (plan.message_rate(), interval) {
@@ -81,7 +83,7 @@ impl Echo {
             }
             tokio::select! {
                 biased;
-                () = &mut ended => return Ok(()),
+                () = &mut ended => return Ok(due),
                 received = self.receive(run) => received?,
                 () = sleep_until(due - EARLY), if has_room => {}
             }

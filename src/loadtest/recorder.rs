@@ -99,6 +99,23 @@ impl Recorder {
         state.recent.add(time);
     }
 
+    /// For the messages from `due` on that the run's end found still waiting for their turn.
+    pub fn overdue_messages(&self, due: Instant, interval: Duration) {
+        let state = &mut *self.state();
+        for (time, count) in overdue(due, interval, state.measured_until) {
+            state.round_trips.add_many(time, count);
+            state.recent.add_many(time, count);
+        }
+    }
+
+    /// The same, for streams that were never opened.
+    pub fn overdue_openings(&self, due: Instant, interval: Duration) {
+        let state = &mut *self.state();
+        for (time, count) in overdue(due, interval, state.measured_until) {
+            state.first_echoes.add_many(time, count);
+        }
+    }
+
     pub fn round_trip_p99(&self) -> Option<f64> {
         self.state().round_trips.percentile(99.0)
     }
@@ -186,6 +203,18 @@ impl Recorder {
     }
 }
 
+/// How long each turn from `due` until `end` has waited by now, and how many have. In a long queue, neighbours share
+/// the time of the oldest among them, which bounds the work.
+fn overdue(due: Instant, interval: Duration, end: Option<Instant>) -> impl Iterator<Item = (Duration, u64)> {
+    const MAX_BATCHES: u64 = 200;
+    let late = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(due));
+    let turns = if interval.is_zero() { 0 } else { late.as_nanos().div_ceil(interval.as_nanos()) as u64 };
+    let (longest, batch) = (due.elapsed(), turns.div_ceil(MAX_BATCHES).max(1));
+    (0..turns)
+        .step_by(batch as usize)
+        .map(move |turn| (longest.saturating_sub(interval.mul_f64(turn as f64)), batch.min(turns - turn)))
+}
+
 /// Durations, kept in microseconds to three digits and given in milliseconds.
 pub struct Times(Histogram<u64>);
 
@@ -197,7 +226,11 @@ impl Default for Times {
 
 impl Times {
     pub fn add(&mut self, time: Duration) {
-        self.0.record(time.as_micros() as u64).expect("the histogram grows to fit");
+        self.add_many(time, 1);
+    }
+
+    fn add_many(&mut self, time: Duration, count: u64) {
+        self.0.record_n(time.as_micros() as u64, count).expect("the histogram grows to fit");
     }
 
     pub fn percentile(&self, percent: f64) -> Option<f64> {

@@ -101,8 +101,11 @@ impl Report {
             .map_err(|error| printable(&format!("{} is not the output of loadtest --json: {error}", path.display())))
     }
 
-    /// Sets the verdict.
-    pub(super) fn judge(&mut self, plan: &Plan) {
+    /// Sets the verdict. A run whose ramp did not end never had the load that was asked for.
+    pub(super) fn judge(&mut self, plan: &Plan, ramp_ended: bool) {
+        if self.interrupted && !ramp_ended {
+            self.warnings.push("the run was interrupted before its ramp ended, so it does not pass".into());
+        }
         for (flag, limit, measured) in [
             ("--max-p99", plan.max_p99, self.round_trip_ms.p99),
             ("--max-first-echo-p99", plan.max_first_echo_p99, self.first_echo_ms.p99),
@@ -115,7 +118,8 @@ impl Report {
                 None => self.thresholds_exceeded.push(format!("nothing was measured to hold against {flag}")),
             }
         }
-        self.ok = self.streams.opened > 0 && self.failures.is_empty() && self.thresholds_exceeded.is_empty();
+        self.ok =
+            ramp_ended && self.streams.opened > 0 && self.failures.is_empty() && self.thresholds_exceeded.is_empty();
     }
 }
 

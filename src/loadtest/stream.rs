@@ -80,7 +80,10 @@ async fn keep_fetching(run: &Run, forward: &mut Forward, first: &Page, mut due: 
     loop {
         tokio::select! {
             biased;
-            () = &mut ended => return Ok(()),
+            () = &mut ended => {
+                run.recorder.overdue_messages(due, run.plan.message_interval().unwrap_or_default());
+                return Ok(());
+            }
             fault = forward.broken() => return Err(fault),
             () = until_nearly(due) => {}
         }
@@ -102,11 +105,21 @@ pub struct Schedule {
     start: Instant,
     interval: Duration,
     taken: AtomicU32,
+    /// The first turn that has not begun, or `u32::MAX` once the rest are recorded.
+    waiting: AtomicU32,
 }
 
 impl Schedule {
     pub fn new(interval: Duration) -> Self {
-        Self { start: Instant::now(), interval, taken: AtomicU32::new(1) }
+        Self { start: Instant::now(), interval, taken: AtomicU32::new(1), waiting: AtomicU32::new(1) }
+    }
+
+    /// Only the first call counts.
+    fn record_overdue(&self, run: &Run) {
+        let turn = self.waiting.swap(u32::MAX, Ordering::Relaxed);
+        if turn != u32::MAX {
+            run.recorder.overdue_openings(self.start + self.interval * turn, self.interval);
+        }
     }
 }
 
@@ -117,9 +130,10 @@ pub async fn reconnect(run: Arc<Run>, schedule: Arc<Schedule>) {
         let due = if schedule.interval.is_zero() { Instant::now() } else { schedule.start + schedule.interval * turn };
         tokio::select! {
             biased;
-            () = run.ended() => return,
+            () = run.ended() => return schedule.record_overdue(&run),
             () = until_nearly(due) => {}
         }
+        schedule.waiting.fetch_max(turn.saturating_add(1), Ordering::Relaxed);
         let opened = open(&run, turn.into(), due.min(Instant::now())).await;
         let failed = opened.is_err();
         carry_on(run.clone(), opened).await;

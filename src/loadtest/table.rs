@@ -60,7 +60,14 @@ pub fn comparison(before: &Report, after: &Report) -> String {
     let mut table = vec![["", "before", "after", "change"].map(String::from).to_vec()];
     table.extend(rows(&[before, after]));
     let caution = caution(before, after).map_or_else(String::new, |caution| format!("\n{caution}\n"));
-    format!("before: {}\nafter:  {}\n\n{}{caution}", title(before), title(after), aligned(&table))
+    let mut text = format!("before: {}\nafter:  {}\n\n{}{caution}", title(before), title(after), aligned(&table));
+    for (which, report) in [("before", before), ("after", after)] {
+        let error = report.error.iter().map(|error| format!("error: {}", error.message));
+        for remark in error.chain(remarks(report)) {
+            text += &format!("\n{which}: {}\n", printable(&remark));
+        }
+    }
+    text
 }
 
 #[derive(Serialize)]

@@ -102,11 +102,14 @@ async fn an_idle_timeout_is_found() {
 async fn a_connection_that_fails_is_named_at_its_step() {
     let demo = Demo::start(&[]).await;
     let closed = Port::reserve("127.0.0.1:0");
+    let kubeconfig = std::fs::read_to_string(&demo.about.kubeconfig).unwrap();
+    let apilb = kubeconfig.split_once("https://").unwrap().1.split(['"', '\n']).next().unwrap();
     for (cluster, failure, evidence) in [
         (json!({"server": format!("https://{}", closed.address)}), "tcp: connection_refused", "refused"),
         (json!({"certificate-authority": "../ca.crt"}), "tls: unknown_authority", "apilb demo CA"),
         (json!({"tls-server-name": "other.test"}), "tls: name_mismatch", "kubernetes"),
         (json!({"server": format!("http://{}", demo.about.stand_ins[0])}), "http: tls_expected", "https://"),
+        (json!({"server": format!("http://{apilb}")}), "http: tls_expected", "plain HTTP"),
         (json!({}), "identity: unauthorized", "401"),
     ] {
         let (outcome, result) = with(&demo, cluster, json!({"token": "wrong"})).await;

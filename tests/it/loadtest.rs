@@ -140,6 +140,33 @@ async fn a_stall_weighs_as_much_as_the_messages_that_were_due_in_it() {
 }
 
 #[tokio::test]
+async fn turns_that_are_overdue_at_the_end_are_counted() {
+    let demo = Demo::start(&[]).await;
+    for (scenario, times) in
+        [("echo", "round_trip_ms"), ("port-forward", "round_trip_ms"), ("connect", "first_echo_ms")]
+    {
+        let words = format!("loadtest --pod box --scenario {scenario} --streams 1 --rate 1000000 --duration 1s");
+        let (_, result) = demo.json(&demo.about.kubeconfig, &words).await;
+        assert!(number(&result, &format!("/{times}/count")) > 500_000.0, "{result:#}");
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_is_interrupted_in_its_ramp_does_not_pass() {
+    let demo = Demo::start(&[]).await;
+    let balancer = demo.behind(Flaw::None).await;
+    let mut command = tokio::process::Command::new(binary());
+    command.args("loadtest --pod box --streams 4 --ramp 0.001 --rate 100 --json".split(' ')).kill_on_drop(true);
+    let child = command.env("KUBECONFIG", demo.files.path("flawed")).stdout(Stdio::piped()).spawn().unwrap();
+    until("the first stream to echo", async || balancer.seen.busy.load(SeqCst) == 1).await;
+
+    kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), Signal::INT).unwrap();
+    let output = soon("the result", child.wait_with_output()).await.unwrap();
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), &result["ok"], counts(&result)), (Some(1), &json!(false), [1, 0, 0]));
+}
+
+#[tokio::test]
 async fn a_missing_pod_or_permission_is_said_once_before_any_load() {
     let demo = Demo::start(&[]).await;
     for (pod, cause, words, upgrades) in [("nope", "no_pod", "not found", 0), ("box", "forbidden", "pods/exec", 1)] {
@@ -179,6 +206,8 @@ async fn two_results_are_compared_and_their_text_stays_text_on_the_page() {
     demo.files.write("before.json", result.to_string());
     result["round_trip_ms"]["p99"] = json!(3.0);
     result["server"] = json!("<script>\x1b[2J");
+    result["error"] = json!({"cause": "no_pod", "message": "gone\x1b[2J", "fix": ""});
+    result["interrupted"] = json!(true);
     demo.files.write("after.json", result.to_string());
 
     let compare = ["loadtest", "--compare", "before.json", "after.json", "--html", "both.html"];
@@ -186,6 +215,7 @@ async fn two_results_are_compared_and_their_text_stays_text_on_the_page() {
     let row = outcome.stdout.lines().find(|line| line.starts_with("round trip p99")).unwrap();
     assert_eq!(row.split_whitespace().skip(3).collect::<Vec<_>>(), ["2.000", "ms", "3.000", "ms", "+50.0%"]);
     assert!(!outcome.says("\x1b"));
+    assert!(outcome.says("after: error: gone") && outcome.says("after: interrupted"), "{outcome:#?}");
     for (name, lines) in [("run.html", 4), ("both.html", 8)] {
         let page = std::fs::read_to_string(demo.files.path(name)).unwrap();
         assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (3, lines));
