@@ -117,7 +117,8 @@ async fn no_door_opens_without_the_flag() {
     let haproxy_front = |from: &str, to: &str| include_str!("../import/front-proxy.haproxy").replace(from, to);
     let twins = |condition: &str, option: &str| {
         format!(
-            "{LISTEN}use_backend twin if {condition}\nacl inside src 10.0.0.0/8\nbackend twin\nserver a 192.0.2.11:6443 {option}"
+            "{LISTEN}use_backend twin if {condition}\nacl inside src 10.0.0.0/8\n\
+             backend twin\nserver a 192.0.2.11:6443 {option}"
         )
     };
     let doors = [

@@ -25,7 +25,8 @@ pub fn take_rules(sections: [&Proxy; 2], at: &Directive, notes: &mut Notes) {
             let words = line.take().words();
             let (value, condition) = (words[3].to_ascii_lowercase(), &words[4..]);
             let fetch = value.strip_prefix("%[").and_then(|rest| rest.strip_suffix(']')).unwrap_or_default();
-            let if_present = matches!(condition, ["if", "{", asked, "-m", "found", "}"] | ["if", "{", asked, "-m", "len", "1:", "}"]
+            let if_present = matches!(condition,
+                ["if", "{", asked, "-m", "found", "}"] | ["if", "{", asked, "-m", "len", "1:", "}"]
                 if asked.eq_ignore_ascii_case(fetch));
             let always = if_present || holds_for_all(condition, proxy);
             let nth_group = fetch.strip_prefix("ssl_c_s_dn(o,").and_then(|rest| rest.strip_suffix(')'));
