@@ -7,7 +7,6 @@ mod admin;
 pub mod control;
 mod door;
 mod handover;
-mod memory;
 pub mod overview;
 mod page;
 mod process;

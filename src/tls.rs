@@ -53,6 +53,8 @@ pub fn provider() -> Arc<CryptoProvider> {
                     | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
             )
         });
+        // P-384 costs many times what X25519 does, and choosing it makes most clients send a second hello.
+        provider.kx_groups.sort_by_key(|group| group.name() == rustls::NamedGroup::secp384r1);
         Arc::new(provider)
     });
     PROVIDER.clone()

@@ -15,7 +15,7 @@ use super::control::{ControlSocket, Line};
 use super::door::{self, Door, Key};
 use super::handover::Estate;
 use super::workers::Workers;
-use super::{admin, memory, reload};
+use super::{admin, reload};
 use crate::config::{Config, PoolKind};
 use crate::net::{Task, descriptors};
 use crate::proxy::{Entrance, Routing};
@@ -97,7 +97,6 @@ impl Process {
         control.iter_mut().for_each(|control| control.serve(&process));
         process.control.replace(control);
         tokio::task::spawn_local(reload::keep_current(process.clone()));
-        tokio::task::spawn_local(memory::give_back(process.clone()));
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(pid = std::process::id(), version, workers = config.workers, open_files, "serving");
         Ok(process)

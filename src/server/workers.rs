@@ -82,13 +82,39 @@ impl Worker {
 
 async fn work(mut arrivals: UnboundedReceiver<Arrival>) {
     let mut sweeps = tokio::time::interval(Duration::from_secs(1));
+    let mut tide = Tide::default();
     loop {
         tokio::select! {
-            arrival = arrivals.recv() => match arrival {
-                Some(arrival) => drop(tokio::task::spawn_local(proxy::serve(arrival))),
-                None => return,
-            },
-            _ = sweeps.tick() => connections::sweep(),
+                   arrival = arrivals.recv() => match arrival {
+                       Some(arrival) => drop(tokio::task::spawn_local(proxy::serve(arrival))),
+                       None => return,
+                   },
+                   _ = sweeps.tick() => {
+        connections::sweep();
+        tide.look();
+        }
+               }
+    }
+}
+
+/// Gives a worker's free memory back to the system when its load has ebbed. By itself, the allocator does that only
+/// while it is being used.
+#[derive(Default)]
+struct Tide {
+    most_tasks: usize,
+    looks: u32,
+}
+
+impl Tide {
+    /// For bursts that came and went between two looks.
+    const MOST_LOOKS: u32 = 30;
+
+    fn look(&mut self) {
+        let tasks = Handle::current().metrics().num_alive_tasks();
+        (self.most_tasks, self.looks) = (self.most_tasks.max(tasks), self.looks + 1);
+        if self.most_tasks - tasks > (self.most_tasks / 4).max(16) || self.looks == Self::MOST_LOOKS {
+            mimalloc::collect(true);
+            *self = Self::default();
         }
     }
 }
