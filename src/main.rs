@@ -1,5 +1,5 @@
-/// rustls grows and shrinks each connection's buffer. With glibc's allocator, the holes that this leaves cost an idle
-/// tunnel half as much again.
+/// rustls grows and shrinks each connection's buffer. With glibc's allocator, the holes that this leaves make an idle
+/// tunnel a third larger.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

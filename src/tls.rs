@@ -39,7 +39,7 @@ pub use name::Subject;
 pub use pem::LoadError;
 pub use rejection::{Refused, Rejection};
 pub use roots::Roots;
-pub use server::{MinVersion, server_config};
+pub use server::{MinVersion, ServerConfigs, server_config};
 
 /// aws-lc, with AES-128-GCM first: it is the cheapest suite, and the one that Go prefers.
 pub fn provider() -> Arc<CryptoProvider> {
@@ -53,8 +53,6 @@ pub fn provider() -> Arc<CryptoProvider> {
                     | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
             )
         });
-        // P-384 costs many times what X25519 does, and choosing it makes most clients send a second hello.
-        provider.kx_groups.sort_by_key(|group| group.name() == rustls::NamedGroup::secp384r1);
         Arc::new(provider)
     });
     PROVIDER.clone()

@@ -6,11 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use rustls::ServerConfig;
 use serde::{Deserialize, Serialize};
 
 use super::Pool;
-use crate::tls::{CertificateInfo, Choice, KeyPair, MinVersion, NameMap, Roots};
+use crate::tls::{CertificateInfo, Choice, KeyPair, MinVersion, NameMap, Roots, ServerConfigs};
 
 #[derive(Debug)]
 pub struct Listener {
@@ -50,7 +49,7 @@ pub enum Mode {
 /// One certificate, ready to be served for one pool.
 #[derive(Clone, Debug)]
 pub struct Termination {
-    pub server: Arc<ServerConfig>,
+    pub server: ServerConfigs,
     pub certificate: Arc<CertificateInfo>,
     pub min_version: MinVersion,
 }

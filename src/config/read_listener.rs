@@ -225,7 +225,7 @@ fn terminations(
     for route in listener.all_routes().filter(|route| route.mode == Mode::Terminate) {
         let client_ca = pools[route.pool].read.as_ref().and_then(|read| read.pool.client_ca.as_deref());
         let termination = |key_pair: &KeyPair| Termination {
-            server: tls::server_config(key_pair, client_ca, min_version),
+            server: tls::ServerConfigs::new(key_pair, client_ca, min_version),
             certificate: key_pair.info.clone(),
             min_version,
         };

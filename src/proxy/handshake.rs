@@ -18,10 +18,19 @@ pub async fn accept(
     termination: &Termination,
     peer: SocketAddr,
 ) -> Result<TlsStream<Socket>, Box<Handshake>> {
-    TlsAcceptor::from(termination.server.clone()).accept(socket).into_fallible().await.map_err(|(error, socket)| {
-        let local = socket.stream().local_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-        Box::new(Handshake::of_accept(&error, hello, &termination.certificate, termination.min_version, peer, local))
-    })
+    TlsAcceptor::from(termination.server.suited_to(hello)).accept(socket).into_fallible().await.map_err(
+        |(error, socket)| {
+            let local = socket.stream().local_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+            Box::new(Handshake::of_accept(
+                &error,
+                hello,
+                &termination.certificate,
+                termination.min_version,
+                peer,
+                local,
+            ))
+        },
+    )
 }
 
 /// For a client that finished the handshake and left. `None` if our certificate has the name that it wanted.

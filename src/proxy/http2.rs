@@ -9,7 +9,7 @@ use std::time::Duration;
 use h2::server::{Builder, Connection, SendResponse};
 use h2::{Ping, PingPong, Reason, RecvStream};
 use http::header::EXPECT;
-use http::{Request, Response, StatusCode};
+use http::{HeaderName, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::client::Client;
@@ -28,6 +28,8 @@ const STREAM_WINDOW: u32 = 256 * 1024;
 const CONNECTION_WINDOW: u32 = 100 * STREAM_WINDOW;
 /// Well under the idle timeouts of cloud load balancers.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
+
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
 struct Session {
     connection: Connection<Batched<Tls>, Piece>,
@@ -151,7 +153,9 @@ fn exchange(
                 respond.send_reset(Reason::INTERNAL_ERROR);
                 return Poll::Ready(());
             };
-            let (head, body) = response.into_parts();
+            let (mut head, body) = response.into_parts();
+            // Never the same twice, so it is kept out of the compression table, where it would only slow each search.
+            head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
             let stream = respond.send_response(Response::from_parts(head, ()), body.is_end());
             sending = stream.ok().filter(|_| !body.is_end()).map(|stream| (Sender::new(stream), body));
         }

@@ -19,6 +19,8 @@ pub struct ClientHello {
     /// Without the `supported_versions` extension, only the highest.
     pub versions: Vec<u16>,
     pub cipher_suites: Vec<u16>,
+    /// For the key exchange.
+    pub groups: Vec<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,6 +82,7 @@ impl HelloParser {
 
 fn read_hello(mut body: Fields<'_>) -> Option<ClientHello> {
     const SERVER_NAME: u16 = 0;
+    const SUPPORTED_GROUPS: u16 = 10;
     const ALPN: u16 = 16;
     const SUPPORTED_VERSIONS: u16 = 43;
 
@@ -97,6 +100,7 @@ fn read_hello(mut body: Fields<'_>) -> Option<ClientHello> {
                 let protocols = std::iter::from_fn(|| list.short()).take(MAX_LISTED);
                 hello.alpn = protocols.map(|name| printable(&String::from_utf8_lossy(name.0), 32)).collect();
             }
+            SUPPORTED_GROUPS => hello.groups = value.long()?.codes(),
             SUPPORTED_VERSIONS => hello.versions = value.short()?.codes(),
             _ => {}
         }

@@ -3,16 +3,17 @@
 use std::sync::{Arc, LazyLock};
 
 use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, ProducesTickets};
 use rustls::sign::SingleCertAndKey;
 use rustls::version::{TLS12, TLS13};
-use rustls::{DigitallySignedStruct, DistinguishedName, ProtocolVersion, ServerConfig, SignatureScheme};
+use rustls::{DigitallySignedStruct, DistinguishedName, NamedGroup, ProtocolVersion, ServerConfig, SignatureScheme};
 
 use super::signature::{SCHEMES, verify_handshake};
 use super::x509::Certificate;
-use super::{KeyPair, Refused, Roots};
+use super::{ClientHello, KeyPair, Refused, Roots};
 
 /// The hints share a 16-bit length. Past this there are none, which invites any certificate.
 const MAX_HINT_BYTES: usize = 32 * 1024;
@@ -30,8 +31,39 @@ pub enum MinVersion {
     Tls13,
 }
 
+/// rustls takes P-384 from any client that lists it. That costs many times what X25519 does, and a second hello from
+/// nearly every client. So only a client that has nothing else gets a configuration with it.
+#[derive(Clone, Debug)]
+pub struct ServerConfigs {
+    usual: Arc<ServerConfig>,
+    with_p384: Arc<ServerConfig>,
+}
+
+impl ServerConfigs {
+    pub fn new(key_pair: &KeyPair, client_ca: Option<&Roots>, min_version: MinVersion) -> Self {
+        let with_p384 = configure(super::provider(), key_pair, client_ca, min_version);
+        Self { usual: server_config(key_pair, client_ca, min_version), with_p384 }
+    }
+
+    pub fn suited_to(&self, hello: &ClientHello) -> Arc<ServerConfig> {
+        let cheap = [NamedGroup::X25519, NamedGroup::secp256r1].map(u16::from);
+        if hello.groups.iter().any(|group| cheap.contains(group)) { &self.usual } else { &self.with_p384 }.clone()
+    }
+}
+
 /// Asks for a client certificate and checks only that the client has its key. The caller must judge the chain.
 pub fn server_config(key_pair: &KeyPair, client_ca: Option<&Roots>, min_version: MinVersion) -> Arc<ServerConfig> {
+    let mut provider = Arc::unwrap_or_clone(super::provider());
+    provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+    configure(Arc::new(provider), key_pair, client_ca, min_version)
+}
+
+fn configure(
+    provider: Arc<CryptoProvider>,
+    key_pair: &KeyPair,
+    client_ca: Option<&Roots>,
+    min_version: MinVersion,
+) -> Arc<ServerConfig> {
     let versions: &[_] = match min_version {
         MinVersion::Tls12 => &[&TLS13, &TLS12],
         MinVersion::Tls13 => &[&TLS13],
@@ -39,7 +71,7 @@ pub fn server_config(key_pair: &KeyPair, client_ca: Option<&Roots>, min_version:
     let hints = client_ca
         .filter(|roots| roots.subjects().map(|subject| subject.len() + 2).sum::<usize>() <= MAX_HINT_BYTES)
         .map(|roots| roots.subjects().map(|subject| subject.to_vec().into()).collect());
-    let mut config = ServerConfig::builder_with_provider(super::provider())
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(versions)
         .expect("aws-lc supports TLS 1.2 and 1.3")
         .with_client_cert_verifier(Arc::new(ProofOfKey { hints: hints.unwrap_or_default() }))

@@ -124,3 +124,20 @@ async fn start_and_reload_refuse_a_certificate_that_trusted_by_would_reject() {
     }
     assert!(serves(rig.dial(), &pki().server).await);
 }
+
+#[tokio::test]
+async fn p384_is_used_only_with_a_client_that_has_nothing_cheaper() {
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
+    let rig = Rig::with(1).start().await;
+    for groups in [vec![kx_group::X25519, kx_group::SECP384R1], vec![kx_group::SECP384R1]] {
+        let first = groups[0].name();
+        let provider = rustls::crypto::CryptoProvider { kx_groups: groups, ..default_provider() };
+        let config = crate::support::tls::client_with(provider, None, &[&TLS13]);
+        let socket = tokio::net::TcpStream::connect(rig.proxy.address("api")).await.unwrap();
+        let connector = tokio_rustls::TlsConnector::from(std::sync::Arc::new(config));
+        let stream = connector.connect("localhost".try_into().unwrap(), socket).await.unwrap();
+        let session = stream.get_ref().1;
+        assert_eq!(session.negotiated_key_exchange_group().map(|group| group.name()), Some(first));
+        assert_eq!(session.handshake_kind(), Some(rustls::HandshakeKind::Full));
+    }
+}
