@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -10,6 +11,9 @@ use super::settings::Settings;
 use super::{State, Verdict, front_proxy, resolve};
 use crate::config::{self, Timeouts};
 use crate::failure::Handshake;
+
+/// No client waits on this probe and none follows it, so a busy backend gets longer than `health.timeout`.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Inspection {
     pub address: SocketAddr,
@@ -29,7 +33,8 @@ pub async fn inspect(
     backend: &config::Backend,
     timeouts: Timeouts,
 ) -> Result<Vec<Inspection>, String> {
-    let settings = Arc::new(Settings::new(pool.clone(), timeouts, Vec::new(), None));
+    let settings = Settings::new(pool.clone(), timeouts, Vec::new(), None);
+    let settings = Arc::new(Settings { patience: settings.patience.max(PATIENCE), ..settings });
     let addresses = resolve::lookup(&backend.address, &[]).await?;
     let targets = addresses.into_iter().map(|address| Target { name: backend.address.clone(), address });
     Ok(join_all(targets.map(|target| look(&settings, target))).await)

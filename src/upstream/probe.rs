@@ -92,7 +92,7 @@ impl Prober {
 
     pub async fn probe(&mut self) -> Finding {
         let (settings, target) = (self.settings.clone(), self.target.clone());
-        let patience = settings.config.health.timeout;
+        let patience = settings.patience;
         let mut pinger = std::mem::replace(&mut self.pinger, Pinger::Wanted);
         self.shaking = false;
         let mut finding = tokio::select! {
@@ -163,7 +163,7 @@ impl Prober {
         };
         if scheme == Scheme::Http
             && answer.as_ref().map_or_else(Failure::may_have_acted, |answer| answer.status() == StatusCode::BAD_REQUEST)
-            && let Some(failure) = dial::wants_tls(self.target.address, self.settings.config.health.timeout).await
+            && let Some(failure) = dial::wants_tls(self.target.address, self.settings.patience).await
         {
             return Finding::failed(Failure::Handshake(Arc::new(failure)));
         }
@@ -226,7 +226,7 @@ fn judge(answer: &Response<Vec<u8>>, settings: &Settings, last_down: Option<Inst
 
 /// Ends when the backend has shown no sign of life for the probe's timeout.
 async fn silence(settings: &Settings, target: &Target, pinger: &mut Pinger) {
-    let patience = settings.config.health.timeout;
+    let patience = settings.patience;
     loop {
         let deadline = Instant::now() + patience;
         sleep(patience / 4).await;
@@ -265,8 +265,7 @@ async fn sign_of_life(settings: &Settings, target: &Target, pinger: &mut Pinger)
 
 async fn plain(settings: &Settings, target: &Target) -> Result<TcpStream, Failure> {
     let connected = async {
-        let mut stream =
-            connect::tcp(target.address, settings.timeouts.connect.max(settings.config.health.timeout)).await?;
+        let mut stream = connect::tcp(target.address, settings.timeouts.connect.max(settings.patience)).await?;
         let version = settings.config.send_proxy_protocol.filter(|_| target.address.port() == target.name.port);
         let local = stream.local_addr()?;
         connect::announce(&mut stream, version, local, target.address).await.map(|()| stream)

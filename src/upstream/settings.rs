@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 
@@ -14,6 +15,8 @@ const EITHER: &[&[u8]] = &[b"h2", b"http/1.1"];
 pub struct Settings {
     pub config: Arc<config::Pool>,
     pub timeouts: Timeouts,
+    /// How long a probe waits for a sign of life.
+    pub patience: Duration,
     /// Our own listeners, which a name must not lead back to.
     pub own: Vec<SocketAddr>,
     /// The same `Arc` for as long as connections made with it stay valid.
@@ -47,7 +50,7 @@ impl Settings {
                 })
             }
         };
-        Self { config, timeouts, own, dialers }
+        Self { patience: config.health.timeout, config, timeouts, own, dialers }
     }
 
     pub fn server_name(&self, backend: &HostPort) -> ServerName<'static> {
