@@ -45,6 +45,8 @@ pub use server::{MinVersion, ServerConfigs, server_config};
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+        // The first random byte takes a while to seed. That must not happen inside a handshake that is being timed.
+        let _ = provider.secure_random.fill(&mut [0]);
         provider.cipher_suites.sort_by_key(|suite| {
             !matches!(
                 suite.suite(),
