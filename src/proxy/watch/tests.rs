@@ -56,7 +56,10 @@ fn watch(world: &Rc<World>, query: &str) -> Rc<Client> {
         while !reader.stalled.get() {
             match std::task::ready!(watch.poll_chunk(cx)) {
                 Ok(Chunk::Data(data)) => reader.received.borrow_mut().extend(data),
-                end => return Poll::Ready(reader.ended.set(Some((Instant::now(), end.is_ok())))),
+                end => {
+                    reader.ended.set(Some((Instant::now(), end.is_ok())));
+                    return Poll::Ready(());
+                }
             }
         }
         watch.stall(cx);

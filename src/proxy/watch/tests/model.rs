@@ -200,7 +200,10 @@ impl Stream {
         let mut send = |sample| self.pending.extend(samples::encode(world.encoding, sample));
         if let Some(refusal) = &mut self.refusal {
             self.done = refusal.as_mut().poll(cx).is_ready();
-            return self.done.then(|| send(Sample::expired())).unwrap_or_default();
+            if self.done {
+                send(Sample::expired());
+            }
+            return;
         }
         for (kind, version) in world.history.borrow().iter().filter(|(_, version)| *version > self.position) {
             send(Sample::new(kind, *version));
