@@ -23,6 +23,8 @@ async fn open_streams_do_not_count_against_short_requests_and_new_ones_go_to_the
         logs.push(rig.held_stream(&client, "/api/v1/namespaces/a/pods/b/log?follow=true", "text/plain").await);
     }
     rig.set_readyz(1, Readyz::Ok).await;
+    // Shares look even before the ramp is over.
+    pause(5500).await;
     until("even shares", async || rig.spread(&client, 20).await == [10, 10]).await;
     for _ in 0..10 {
         logs.push(rig.held_stream(&client, "/api/v1/namespaces/a/pods/new/log?follow=true", "text/plain").await);
