@@ -15,4 +15,5 @@ pub use batch::Batched;
 pub use buffer::{BLOCK, Buffer};
 pub use roster::{Member, Roster, Ticket};
 pub use socket::{Socket, keep_alive, linger};
+pub use splice::close_spare_pipes;
 pub use task::{Guarded, Task};

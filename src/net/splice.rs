@@ -19,6 +19,11 @@ thread_local! {
     static SPARE: RefCell<Vec<Pipe>> = const { RefCell::new(Vec::new()) };
 }
 
+/// So that a quiet process holds no descriptors for them. A busy one soon makes new ones.
+pub fn close_spare_pipes() {
+    SPARE.with_borrow_mut(Vec::clear);
+}
+
 pub struct Pipe {
     reader: OwnedFd,
     writer: OwnedFd,

@@ -28,7 +28,7 @@ async fn soak() {
     let plan = plan.set("listeners.api.routes", json!([{"names": ["through.test"], "mode": "passthrough"}]));
     let rig = plan.behave(|backend| backend.records = false).start().await;
     pause(3000).await;
-    let (before, pipes) = (at_rest(&rig).await, rig.pipes());
+    let before = at_rest(&rig).await;
 
     let soak =
         Soak { rig, start: Instant::now(), minutes, a_backend_is_dead: Cell::new(false), tally: RefCell::default() };
@@ -53,25 +53,21 @@ async fn soak() {
         after = at_rest(&soak.rig).await;
     }
     println!("descriptors and tasks: {before:?} before, {after:?} after {} s of rest", stopped.elapsed().as_secs());
-    println!("ends of pipes: {pipes} before, {} after", soak.rig.pipes());
     let quarters: Vec<usize> =
         memory.chunks(memory.len() / 4).map(|part| part.iter().sum::<usize>() / part.len()).collect();
     println!("mean memory in each quarter, MiB: {:.1?}", quarters.iter().map(|bytes| mib(*bytes)).collect::<Vec<_>>());
 
-    // Each of the two workers keeps up to four spare pipes for passthrough, and a pipe has two ends.
-    assert!(soak.rig.pipes() <= pipes + 2 * 4 * 2, "pipes were left behind");
     assert!(after.0 <= before.0 && after.1 <= before.1, "descriptors or tasks were left behind");
     assert!(quarters[3] <= quarters[2] + quarters[2] / 20, "memory grew by over 5% in the last quarter");
     assert!(soak.tally.borrow().keys().all(|what| !what.starts_with("FAULT")));
 }
 
-/// The fewest descriptors, pipes aside, and tasks in two seconds, since probes come and go.
+/// The fewest descriptors and tasks in two seconds, since probes come and go.
 async fn at_rest(rig: &Rig) -> (usize, u64) {
     let mut least = (usize::MAX, u64::MAX);
     for _ in 0..10 {
         pause(200).await;
-        least =
-            (least.0.min(rig.descriptors() - rig.pipes()), least.1.min(rig.status().await["tasks"].as_u64().unwrap()));
+        least = (least.0.min(rig.descriptors()), least.1.min(rig.status().await["tasks"].as_u64().unwrap()));
     }
     least
 }
@@ -166,7 +162,7 @@ impl Soak {
                     break;
                 };
                 last += 1;
-                if version_of(Some(event)) != last {
+                if event["object"]["metadata"]["resourceVersion"] != last.to_string() {
                     self.count("FAULT: wrong histories");
                     break;
                 }

@@ -197,12 +197,6 @@ impl Proxy {
         std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
     }
 
-    /// How many of its descriptors are ends of pipes.
-    pub fn pipes(&self) -> usize {
-        let links = std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
-        links.flat_map(|link| link.path().read_link()).filter(|to| to.to_string_lossy().starts_with("pipe:")).count()
-    }
-
     /// Resident memory that no file backs, in bytes.
     pub fn memory(&self) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
