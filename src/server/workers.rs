@@ -85,15 +85,16 @@ async fn work(mut arrivals: UnboundedReceiver<Arrival>) {
     let mut tide = Tide::default();
     loop {
         tokio::select! {
-                   arrival = arrivals.recv() => match arrival {
-                       Some(arrival) => drop(tokio::task::spawn_local(proxy::serve(arrival))),
-                       None => return,
-                   },
-                   _ = sweeps.tick() => {
-        connections::sweep();
-        tide.look();
+            arrival = arrivals.recv() => match arrival {
+                Some(arrival) => drop(tokio::task::spawn_local(proxy::serve(arrival))),
+                None => return,
+            },
+            _ = sweeps.tick() => {
+                connections::sweep();
+                crate::net::close_spare_pipes();
+                tide.look();
+            }
         }
-               }
     }
 }
 
