@@ -162,7 +162,7 @@ impl Soak {
                     break;
                 };
                 last += 1;
-                if event["object"]["metadata"]["resourceVersion"] != last.to_string() {
+                if event["object"]["metadata"]["resourceVersion"].as_str() != Some(&last.to_string()) {
                     self.count("FAULT: wrong histories");
                     break;
                 }
