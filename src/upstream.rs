@@ -22,6 +22,7 @@ mod resolve;
 mod settings;
 mod tokens;
 mod upload;
+mod witness;
 
 pub use backend::{Backend, State, Verdict};
 pub use balance::Wish;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 
 use super::Use;
+use super::witness::Witness;
 use crate::config::HostPort;
 use crate::net::Guarded;
 
@@ -66,6 +67,7 @@ pub struct Standing {
     pub drained: bool,
     pub removed: Option<Instant>,
     pub verdict: Verdict,
+    pub(super) witness: Option<Arc<Witness>>,
     /// Counts the signs of a restart, so that a verdict from before one is not applied after it.
     pub doubts: u64,
 }
@@ -84,6 +86,7 @@ impl Backend {
             drained: false,
             removed: None,
             verdict: Verdict::Pending,
+            witness: None,
             doubts: 0,
         };
         Self {
@@ -153,8 +156,16 @@ impl Backend {
     pub(super) fn doubt(&self) {
         let mut standing = self.standing.lock();
         standing.doubts += 1;
-        standing.verdict = Verdict::Pending;
+        (standing.verdict, standing.witness) = (Verdict::Pending, None);
         self.check_wanted.notify_one();
+    }
+
+    /// For a new connection that will carry certificate users: it may lead to a process that was never checked.
+    pub(super) fn doubt_if_restarted(&self) {
+        let witness = self.standing.lock().witness.clone();
+        if witness.is_some_and(|witness| witness.saw_an_end()) {
+            self.doubt();
+        }
     }
 
     /// Repeats the front-proxy check soon, and lets its verdict stand until then.

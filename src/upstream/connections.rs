@@ -93,6 +93,9 @@ pub async fn open(pool: &Arc<Pool>, backend: &Arc<Backend>, lane: Lane) -> Resul
     let dialer = if lane.sharing == Sharing::Multiplexed { &versions.either } else { &versions.http1 };
     let result = connect::guarded(pool, backend, async {
         let stream = connect::tls(&settings, backend, dialer).await?;
+        if lane.certified {
+            backend.doubt_if_restarted();
+        }
         let explain = |error: &(dyn std::error::Error + 'static)| match dialer.explain(
             error,
             backend.address,

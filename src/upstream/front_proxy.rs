@@ -2,6 +2,7 @@
 //!
 //! A backend that ignored the headers would take certificate users for the front proxy itself, or for nobody.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,9 @@ use http_body_util::Full;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::probe::{Session, Target, secure};
+use super::probe::{Session, Target, secure, stays_open};
 use super::settings::Settings;
+use super::witness::Witness;
 use super::{Backend, Pool, State, Verdict};
 use crate::k8s::identity::{CREDENTIAL_ID_KEY, User};
 use crate::tls::Roots;
@@ -61,6 +63,7 @@ pub struct Checked {
     /// It forbade even the review, as an apiserver does before it has read its RBAC rules.
     pub may_be_starting: bool,
     pub warnings: Vec<String>,
+    witness: Option<Witness>,
 }
 
 /// Keeps one backend's verdict current.
@@ -117,13 +120,15 @@ fn apply(pool: &Pool, backend: &Backend, checked: Checked, settled: bool, doubts
         }
     }
     pool.update(backend, |standing| {
-        if standing.doubts != doubts || standing.verdict == checked.verdict {
+        if standing.doubts != doubts {
             return;
         }
-        if let Verdict::Refused(why) = &checked.verdict {
+        if let Verdict::Refused(why) = &checked.verdict
+            && standing.verdict != checked.verdict
+        {
             tracing::error!(pool = &*pool.name, backend = %backend.address, "certificate users cannot use this backend: {why}");
         }
-        standing.verdict = checked.verdict;
+        (standing.verdict, standing.witness) = (checked.verdict, checked.witness.map(Arc::new));
     });
 }
 
@@ -133,7 +138,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
     let (name, group) = (format!("{nonce}-user"), format!("{nonce}-group"));
     let user = User::new(&name, std::slice::from_ref(&group), Some(&nonce), Some(&nonce))
         .map_err(|error| error.to_string())?;
-    let answer = ask(settings, target, REVIEWS, Some(REVIEW), Some(&user)).await?;
+    let (answer, witness) = ask(settings, target, REVIEWS, Some(REVIEW), Some(&user)).await?;
     let json: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
     let info = &json["status"]["userInfo"];
     let (mut warnings, may_be_starting) = (Vec::new(), answer.status() == StatusCode::FORBIDDEN);
@@ -159,7 +164,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
         }
         403 if String::from_utf8_lossy(answer.body()).contains(&name) => None,
         // Before Kubernetes 1.28. Only a request that was authenticated gets as far as a 404.
-        404 if ask(settings, target, REVIEWS, Some(REVIEW), None).await?.status() == StatusCode::UNAUTHORIZED => None,
+        404 if ask(settings, target, REVIEWS, Some(REVIEW), None).await?.0.status() == StatusCode::UNAUTHORIZED => None,
         status => Some(format!("it answered {status} to our test of the headers")),
     };
     if let Some(refusal) = refusal {
@@ -167,10 +172,11 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
             "the apiserver at {} does not accept apilb as a front proxy ({refusal}); fix: {FLAGS}",
             target.address
         );
-        return Ok(Checked { verdict: Verdict::Refused(why.into()), trust: None, may_be_starting, warnings });
+        let verdict = Verdict::Refused(why.into());
+        return Ok(Checked { verdict, trust: None, may_be_starting, warnings, witness: None });
     }
     let reader = User::new(READER, &[], None, None).map_err(|error| error.to_string())?;
-    let answer = ask(settings, target, CONFIG_MAP, None, Some(&reader)).await?;
+    let (answer, _) = ask(settings, target, CONFIG_MAP, None, Some(&reader)).await?;
     let trust = Trust::parse(answer.body()).filter(|_| answer.status() == StatusCode::OK);
     match (&trust, &settings.config.client_ca) {
         (None, _) => warnings.push(UNREAD.to_owned()),
@@ -181,7 +187,10 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
                 .to_owned(),
         ),
     }
-    Ok(Checked { verdict: Verdict::Accepted, trust, may_be_starting, warnings })
+    if witness.as_ref().is_some_and(Witness::saw_an_end) {
+        return Err("it closed a connection during the check, so it may have restarted".to_owned());
+    }
+    Ok(Checked { verdict: Verdict::Accepted, trust, may_be_starting, warnings, witness })
 }
 
 async fn ask(
@@ -190,7 +199,7 @@ async fn ask(
     path: &'static str,
     body: Option<&'static str>,
     user: Option<&User>,
-) -> Result<Response<Vec<u8>>, String> {
+) -> Result<(Response<Vec<u8>>, Option<Witness>), String> {
     let dialer = &settings.dialers.front_proxy.as_ref().ok_or("the pool has no front_proxy")?.http1;
     let builder =
         if body.is_some() { Request::post(path).header(CONTENT_TYPE, "application/json") } else { Request::get(path) };
@@ -199,18 +208,21 @@ async fn ask(
     user.into_iter().for_each(|user| user.stamp(request.headers_mut()));
     let exchange = async {
         let stream = secure(settings, target, dialer).await.map_err(|failure| failure.to_string())?;
+        let socket = stream.get_ref().0.stream().as_fd().try_clone_to_owned().map_err(|error| error.to_string())?;
         let mut session = Session::start(stream).await.map_err(|failure| failure.to_string())?;
-        session.fetch(target, request).await.map_err(|error| {
+        let answer = session.fetch(target, request).await.map_err(|error| {
             let explained = dialer.explain(&error, target.address, &settings.server_name(&target.name));
             explained.map_or_else(|| error.to_string(), |failure| super::connect::reported(failure).to_string())
-        })
+        })?;
+        let witness = stays_open(&answer).then(|| Witness::new(session, socket));
+        Ok::<_, String>((answer, witness))
     };
-    let answer = timeout(Duration::from_secs(5), exchange).await.map_err(|_| "no answer in 5s")??;
+    let (answer, witness) = timeout(Duration::from_secs(5), exchange).await.map_err(|_| "no answer in 5s")??;
     match answer.status() {
         status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
             Err(format!("{path} answered {status}"))
         }
-        _ => Ok(answer),
+        _ => Ok((answer, witness)),
     }
 }
 

@@ -193,11 +193,14 @@ impl Prober {
                 None => Failure::broken(&error),
             }
         })?;
-        let closing = answer.version() < http::Version::HTTP_11
-            || answer.headers().get(CONNECTION).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"close"));
-        self.session = (!closing).then_some(session);
+        self.session = stays_open(&answer).then_some(session);
         Ok(answer)
     }
+}
+
+pub fn stays_open<T>(answer: &Response<T>) -> bool {
+    answer.version() >= http::Version::HTTP_11
+        && !answer.headers().get(CONNECTION).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"close"))
 }
 
 fn judge(answer: &Response<Vec<u8>>, settings: &Settings, last_down: Option<Instant>) -> Finding {

@@ -107,17 +107,34 @@ async fn an_answer_that_proves_nothing_fails_closed_until_a_good_one_comes() {
 
 #[tokio::test]
 async fn a_backend_is_checked_again_after_a_restart_that_no_probe_saw() {
-    let rig = Rig::with(1).rare_probes().start().await;
+    // A tcp probe keeps no connection whose end could give the restart away.
+    for (scheme, used_before) in [("tcp", false), ("tcp", true), ("https", true)] {
+        let rig = Rig::with(1).rare_probes().set("pools.api.health.scheme", scheme).start().await;
+        let client = alice(&rig).await;
+        until("the check", async || !rig.backends.seen(CONFIG_MAP).is_empty()).await;
+        if used_before {
+            client.get("/mine").await.backend();
+        }
+        rig.backends[0].kill();
+        rig.backends[0].behave(|backend| backend.front_proxy = FrontProxy::TakenForUser);
+        rig.backends[0].start();
+        for _ in 0..5 {
+            let answer = client.get("/secret").await;
+            assert!(answer.status.is_server_error(), "{scheme}, {used_before}: {answer:?}");
+        }
+        assert!(rig.backends.seen("/secret").is_empty());
+    }
+}
+
+#[tokio::test]
+async fn the_check_after_an_unseen_restart_costs_a_certificate_user_no_request() {
+    let rig = Rig::with(1).rare_probes().set("pools.api.health.scheme", "tcp").start().await;
     let client = alice(&rig).await;
     client.get("/mine").await.backend();
-    rig.backends[0].kill();
-    rig.backends[0].behave(|backend| backend.front_proxy = FrontProxy::TakenForUser);
+    let checks = rig.backends.seen(REVIEW).len();
     rig.backends[0].start();
-    for _ in 0..5 {
-        let answer = client.get("/secret").await;
-        assert!(answer.status.is_server_error(), "{answer:?}");
-    }
-    assert!(rig.backends.seen("/secret").is_empty());
+    client.get("/again").await.backend();
+    assert!(rig.backends.seen(REVIEW)[checks].at < rig.backends.last("/again").at);
 }
 
 #[tokio::test]
