@@ -33,7 +33,8 @@ use source::Source;
 pub struct Config {
     /// `None` when it was made from flags.
     pub path: Option<PathBuf>,
-    pub workers: usize,
+    /// `None` for one a core.
+    pub workers: Option<usize>,
     pub control_socket: Option<PathBuf>,
     pub admin: Option<Admin>,
     pub log: Log,
@@ -70,6 +71,10 @@ impl Config {
     /// Reads that key alone, so that a running process can be reached while its file is broken.
     pub fn control_socket_of(path: &Path) -> Result<Option<PathBuf>, Errors> {
         Ok(read::control_socket_alone(&Source::new(&source::read(path)?, Some(path))?))
+    }
+
+    pub fn worker_count(&self) -> usize {
+        self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     /// Every certificate that was loaded, once each.

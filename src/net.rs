@@ -14,6 +14,6 @@ mod task;
 pub use batch::Batched;
 pub use buffer::{BLOCK, Buffer};
 pub use roster::{Member, Roster, Ticket};
-pub use socket::{Socket, keep_alive, linger};
+pub use socket::{Socket, keep_alive, linger, peer_has_closed};
 pub use splice::close_spare_pipes;
 pub use task::{Guarded, Task};

@@ -12,12 +12,13 @@ use crate::server::control::{self, Occupancy, Request};
 
 /// Which process to ask.
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("process").args(["socket", "config"]).required(true))]
 pub struct Target {
     /// The process's control socket
-    #[arg(long, value_name = "PATH", required_unless_present = "config")]
+    #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
     /// The process's configuration file, which names the socket
-    #[arg(long, short, value_name = "FILE", conflicts_with = "socket")]
+    #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long)]

@@ -71,7 +71,7 @@ fn whole(source: &Source, root: &Value<'_>) -> Option<Config> {
 
     Some(Config {
         path: source.path.clone(),
-        workers: workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
+        workers,
         control_socket,
         admin,
         log,

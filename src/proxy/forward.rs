@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::header::RETRY_AFTER;
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Uri, Version};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::client::Client;
 use super::identify::{Pass, identify};
@@ -30,7 +30,7 @@ use crate::upstream::{Backend, Load, Pool, Recording, State, Upload, Use, Verdic
 
 /// How often a request that no backend has taken is offered again. Each try finds a newer connection.
 const MOST_OFFERS: usize = 8;
-/// A certificate user waits this long for a first front-proxy check, which takes milliseconds.
+/// A certificate user waits this long in all for front-proxy checks, which take milliseconds.
 const VERDICT_PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn forward(call: Call, pass: Pass) -> impl Future<Output = Result<Reply, Infallible>> {
@@ -71,7 +71,7 @@ async fn place(
     let (client, kind) = (record.client.clone(), record.kind);
     let mut wish = Wish::default();
     let mut failures: Vec<(std::net::SocketAddr, Failure)> = Vec::new();
-    let mut awaited_verdict = false;
+    let mut verdict_due = None;
     let mut _turn = None;
     if pass.lane.sharing == Sharing::OneAtATime {
         _turn = Box::pin(client.turns.acquire()).await.ok();
@@ -86,8 +86,8 @@ async fn place(
         let (pool, pins) = (&pass.binding.pool, pass.binding.config.balance == Balance::Connection);
         (wish.certified, wish.preferred) = (pass.lane.certified, client.pinned.get().filter(|_| pins));
         let Some(load) = pool.pick(usage(kind), &wish) else {
-            if wish.certified && !std::mem::replace(&mut awaited_verdict, true) {
-                Box::pin(await_verdict(pool, &wish)).await;
+            let due = *verdict_due.get_or_insert_with(|| Instant::now() + VERDICT_PATIENCE);
+            if wish.certified && Instant::now() < due && Box::pin(await_verdict(pool, &wish, due)).await {
                 continue;
             }
             return Err(Refusal::unplaced(pool, &wish, failures));
@@ -192,18 +192,14 @@ fn usage(kind: Kind) -> Use {
     }
 }
 
-async fn await_verdict(pool: &Pool, wish: &Wish) {
-    let settled = || {
-        let standings = pool
-            .backends()
-            .into_iter()
-            .filter(|backend| !wish.excluded.contains(&backend.id))
-            .map(|backend| backend.standing());
-        let hopeful: Vec<_> =
-            standings.filter(|standing| standing.state() < State::Draining).map(|standing| standing.verdict).collect();
-        hopeful.contains(&Verdict::Accepted) || !hopeful.contains(&Verdict::Pending)
+/// Whether a backend has passed the check, or one that was being checked has got its verdict.
+async fn await_verdict(pool: &Pool, wish: &Wish, due: Instant) -> bool {
+    let some_is = |verdict: Verdict| {
+        let backends = pool.backends().into_iter().filter(|backend| !wish.excluded.contains(&backend.id));
+        backends.map(|backend| backend.standing()).any(|it| it.state() < State::Draining && it.verdict == verdict)
     };
-    let _ = timeout(VERDICT_PATIENCE, pool.until(settled)).await;
+    let is_settled = || some_is(Verdict::Accepted) || !some_is(Verdict::Pending);
+    if is_settled() { some_is(Verdict::Accepted) } else { timeout_at(due, pool.until(is_settled)).await.is_ok() }
 }
 
 /// Behind a `proxy` path, a pod could give this answer after it has acted.

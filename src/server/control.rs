@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use super::process::Process;
 use super::status::Status;
 use super::{handover, reload};
 use crate::config::HostPort;
-use crate::net::Task;
+use crate::net::{self, Task};
 use crate::upstream::{Pool, Use};
 
 const LINE_BYTES: u64 = 1 << 20;
@@ -103,7 +103,7 @@ impl ControlSocket {
                 io::ErrorKind::AddrInUse => {
                     "another apilb runs with it, or the path is no socket; use `apilb handover`, or another path"
                 }
-                _ => "choose a short path in a directory that exists and that apilb's user can write to",
+                _ => "choose a short path in a directory that apilb's user can write to",
             };
             format!("cannot open the control socket {}: {error}\nfix: {fix}", path.display())
         })?;
@@ -143,6 +143,9 @@ impl Drop for ControlSocket {
 }
 
 fn bind(path: &Path) -> io::Result<OwnedFd> {
+    if let Some(folder) = path.parent() {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    }
     let is_socket = std::fs::symlink_metadata(path).is_ok_and(|metadata| metadata.file_type().is_socket());
     let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
     // Left by a process that was killed.
@@ -186,6 +189,36 @@ impl Line {
     }
 }
 
+/// The line to the process that this one took over from, which speaks for its own predecessors too.
+pub(super) struct Elder {
+    line: Line,
+    /// Questions whose answers have not come yet.
+    owed: usize,
+}
+
+impl Elder {
+    pub fn new(line: Line) -> Self {
+        Self { line, owed: 0 }
+    }
+
+    /// None once it has ended, or where it does not know the backend.
+    async fn ask(&mut self, request: &Request) -> Option<Occupancy> {
+        self.owed += 1;
+        self.line.send(request).await;
+        loop {
+            let answer = self.line.receive::<Result<Occupancy, String>>().await?;
+            self.owed -= 1;
+            if self.owed == 0 {
+                return answer.ok()?.ok();
+            }
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        net::peer_has_closed(self.line.0.get_ref())
+    }
+}
+
 async fn converse(process: Rc<Process>, stream: UnixStream) {
     let mut line = Line(tokio::io::BufReader::new(stream));
     let Ok(Some(request)) = timeout(LINE_PATIENCE, line.receive()).await else { return };
@@ -201,6 +234,7 @@ async fn answer(process: &Rc<Process>, request: Request) -> Result<Value, String
         Request::Status => json!(Status::of(process)),
         Request::Reload => json!(reload::reload(process).await?),
         Request::Handover { binary } => json!(handover::hand_over(process, binary).await?),
+        Request::Backend { pool, backend, drained: None } => json!(ask_backend(process, pool, backend, None).await?),
         Request::Backend { pool, backend, drained } => {
             // A drain in the middle of a handover would be left behind.
             let _changing = process.changing.lock().await;
@@ -220,21 +254,25 @@ async fn ask_backend(
     drained: Option<bool>,
 ) -> Result<Occupancy, String> {
     let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
-    let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()))?;
-    let mut ours =
-        occupancy(&found, &backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?, drained)?;
+    let target = backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?;
+    let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()));
+    let pool_ready = found.as_ref().is_ok_and(|pool| pool.has_backend_in_service());
+    let ours = found.and_then(|pool| occupancy(&pool, &target, drained));
     let mut predecessor = process.predecessor.lock().await;
-    if let Some(line) = &mut *predecessor {
-        line.send(&Request::Backend { pool, backend, drained }).await;
-        match timeout(LINE_PATIENCE, line.receive::<Result<Occupancy, String>>()).await {
-            Ok(Some(Ok(theirs))) => theirs.into_iter().for_each(|theirs| {
-                ours.open += theirs.open;
-                ours.holders.extend(theirs.holders);
-            }),
-            _ => *predecessor = None,
+    let Some(elder) = &mut *predecessor else { return ours };
+    let silent = "an earlier apilb process, which may still have streams on this backend, does not answer\n\
+        fix: run the command again, or end that process";
+    let theirs = timeout(LINE_PATIENCE, elder.ask(&Request::Backend { pool, backend, drained })).await;
+    match (ours, theirs.map_err(|_| silent)?) {
+        (ours, None) => ours,
+        // A reload has removed the backend here, and the earlier process sees no reloads.
+        (Err(_), Some(theirs)) => Ok(Occupancy { pool_ready, ..theirs }),
+        (Ok(mut ours), Some(theirs)) => {
+            ours.open += theirs.open;
+            ours.holders.extend(theirs.holders);
+            Ok(ours)
         }
     }
-    Ok(ours)
 }
 
 fn occupancy(pool: &Pool, target: &HostPort, drained: Option<bool>) -> Result<Occupancy, String> {

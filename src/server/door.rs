@@ -1,7 +1,7 @@
 //! Listening sockets, which outlive reloads and handovers.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv6Addr, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ impl Door {
         // Not SO_REUSEPORT: a port that is taken must fail, and never be shared in silence.
         socket.set_reuse_address(true)?;
         if address.is_ipv6() {
-            socket.set_only_v6(others.iter().any(|other| other.is_ipv4() && other.port() == address.port()))?;
+            socket.set_only_v6(has_ipv4_twin(address, others))?;
         }
         if let Err(error) = socket.bind(&address.into()) {
             if error.kind() != io::ErrorKind::AddrNotAvailable {
@@ -64,6 +64,19 @@ impl Door {
         let socket = std::net::TcpListener::from(socket);
         socket.set_nonblocking(true)?;
         Ok(Self { key, address: socket.local_addr()?, socket: TcpListener::from_std(socket)? })
+    }
+
+    /// A `[::]` that was bound beside an IPv4 address cannot take IPv4 when that address goes.
+    pub fn check_families(&self, others: &[SocketAddr]) -> Result<(), String> {
+        let address = self.key.address;
+        let wants_both = address.ip() == Ipv6Addr::UNSPECIFIED && !has_ipv4_twin(address, others);
+        if wants_both && SockRef::from(&self.socket).only_v6().unwrap_or(false) {
+            return Err(format!(
+                "{address} was bound for IPv6 alone, so IPv4 clients would be refused\n\
+                 fix: keep an IPv4 address with that port in the file, or restart apilb"
+            ));
+        }
+        Ok(())
     }
 
     /// Never fails: an error passes, and the connections that wait are taken then.
@@ -96,6 +109,10 @@ impl AsFd for Door {
     }
 }
 
+fn has_ipv4_twin(address: SocketAddr, others: &[SocketAddr]) -> bool {
+    others.iter().any(|other| other.is_ipv4() && other.port() == address.port())
+}
+
 /// `ours` are the addresses that this process holds already.
 pub fn explain(error: &io::Error, address: SocketAddr, ours: &[SocketAddr]) -> String {
     let fix = match error.kind() {
@@ -103,7 +120,7 @@ pub fn explain(error: &io::Error, address: SocketAddr, ours: &[SocketAddr]) -> S
             "this process holds that port on another address; changing between a wildcard and one address needs a restart"
         }
         io::ErrorKind::AddrInUse => {
-            "another program has that port, often the apiserver on the same host; listen on another port, such as 8443, \
+            "another program has that port, often the apiserver on the same host; listen on another port, such as 7443, \
              or give each its own address (the apiserver's --bind-address)"
         }
         io::ErrorKind::PermissionDenied => "a port under 1024 needs the capability CAP_NET_BIND_SERVICE",

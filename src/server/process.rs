@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, Notify};
 
-use super::control::{ControlSocket, Line};
+use super::control::{ControlSocket, Elder, Line};
 use super::door::{self, Door, Key};
 use super::handover::Estate;
 use super::workers::Workers;
@@ -39,7 +39,7 @@ pub struct Process {
     pub stale_certificates: Cell<bool>,
     pub successor: Cell<Option<u32>>,
     /// To the process that this one took over from, while it finishes its streams.
-    pub predecessor: Mutex<Option<Line>>,
+    pub predecessor: Mutex<Option<Elder>>,
     config: RefCell<Arc<Config>>,
     /// With pools that were removed and still have streams.
     keepers: RefCell<Vec<Keeper>>,
@@ -70,7 +70,8 @@ impl Process {
         let config = Arc::new(config);
         let process = Rc::new(Self {
             started: Instant::now(),
-            workers: Workers::start(config.workers).map_err(|error| format!("cannot start the workers: {error}"))?,
+            workers: Workers::start(config.worker_count())
+                .map_err(|error| format!("cannot start the workers: {error}"))?,
             phase: Cell::new(Phase::Serving),
             changing: Mutex::new(()),
             handed_over: Notify::new(),
@@ -79,7 +80,7 @@ impl Process {
             stale_file: Cell::new(false),
             stale_certificates: Cell::new(false),
             successor: Cell::new(None),
-            predecessor: Mutex::new(estate.line.and_then(|socket| Line::new(socket).ok())),
+            predecessor: Mutex::new(estate.line.and_then(|socket| Line::new(socket).ok()).map(Elder::new)),
             config: RefCell::new(config.clone()),
             keepers: RefCell::default(),
             ports: RefCell::default(),
@@ -98,14 +99,14 @@ impl Process {
         process.control.replace(control);
         tokio::task::spawn_local(reload::keep_current(process.clone()));
         let version = env!("CARGO_PKG_VERSION");
-        tracing::info!(pid = std::process::id(), version, workers = config.workers, open_files, "serving");
+        tracing::info!(pid = std::process::id(), version, workers = process.workers.count(), open_files, "serving");
         Ok(process)
     }
 
     /// `apply`, with the logs' settings.
     pub async fn apply_file(&self, config: Arc<Config>, inherited: Vec<(Key, OwnedFd)>) -> Result<(), String> {
         let access_log =
-            access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}"))?;
+            access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}\nfix: give log.access a path in a directory that exists and that apilb's user can write to"))?;
         self.apply(config.clone(), inherited).await?;
         access::set(access_log);
         log::set_level(config.log.level);
@@ -187,15 +188,15 @@ impl Process {
         let ours: Vec<_> =
             open.iter().map(|door| door.address).chain(inherited.iter().map(|(key, _)| key.address)).collect();
         let door = |key: Key| {
-            if let Some(door) = open.iter().find(|door| door.key == key) {
-                return Ok(door.clone());
-            }
             let address = key.address;
-            let door = match inherited.iter().position(|(known, _)| *known == key) {
-                Some(index) => Door::adopt(key, inherited.swap_remove(index).1),
-                None => Door::bind(key, &addresses),
+            let kept = open.iter().find(|door| door.key == key);
+            let door = match (kept, inherited.iter().position(|(known, _)| *known == key)) {
+                (Some(door), _) => Ok(door.clone()),
+                (None, Some(index)) => Door::adopt(key, inherited.swap_remove(index).1).map(Rc::new),
+                (None, None) => Door::bind(key, &addresses).map(Rc::new),
             };
-            door.map(Rc::new).map_err(|error| door::explain(&error, address, &ours))
+            let door = door.map_err(|error| door::explain(&error, address, &ours))?;
+            door.check_families(&addresses).map(|()| door)
         };
         let (keys, listeners): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         Ok(keys.into_iter().map(door).collect::<Result<Vec<_>, _>>()?.into_iter().zip(listeners).collect())
@@ -237,6 +238,10 @@ impl Process {
         for (stream, peer) in std::iter::from_fn(|| port.door.accept_now().ok()).take(if for_good { 4096 } else { 0 }) {
             self.workers.assign(stream, peer, &entrance, &self.config().limits);
         }
+    }
+
+    pub fn has_predecessor(&self) -> bool {
+        self.predecessor.try_lock().ok().is_none_or(|elder| elder.as_ref().is_some_and(|elder| !elder.has_ended()))
     }
 
     pub fn forget_empty_pools(&self) {

@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use sd_notify::NotifyState;
@@ -36,7 +36,7 @@ pub async fn reload(process: &Rc<Process>) -> Result<Vec<String>, String> {
     let result = async {
         let path = old.path.clone().ok_or("this process was started without a file")?;
         let new = load(move || Config::load(&path)).await?;
-        refuse_restart_settings(&old, &new)?;
+        refuse_restart_settings(&old, &new, process.workers.count())?;
         process.apply_file(new.clone(), Vec::new()).await?;
         process.accept();
         Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
@@ -57,9 +57,9 @@ pub async fn reload(process: &Rc<Process>) -> Result<Vec<String>, String> {
     result
 }
 
-fn refuse_restart_settings(old: &Config, new: &Config) -> Result<(), String> {
+fn refuse_restart_settings(old: &Config, new: &Config, workers: usize) -> Result<(), String> {
     let changes = [
-        ("workers", old.workers != new.workers),
+        ("workers", old.workers != new.workers && new.worker_count() != workers),
         ("control_socket", old.control_socket != new.control_socket),
         ("log.format", old.log.format != new.log.format),
     ];
@@ -67,10 +67,11 @@ fn refuse_restart_settings(old: &Config, new: &Config) -> Result<(), String> {
     if changed.is_empty() {
         return Ok(());
     }
-    Err(format!(
-        "a change of {} needs a restart\nfix: run `apilb handover --socket` with the running socket, which drops no connection",
-        changed.join(" and ")
-    ))
+    let socket = old.control_socket.as_ref().map(|path| format!(" --socket {}", path.display()));
+    let fix = socket.map_or("restart apilb".into(), |socket| {
+        format!("`apilb handover{socket}` restarts apilb and drops no connection")
+    });
+    Err(format!("a change of {} needs a restart\nfix: {fix}", changed.join(" and ")))
 }
 
 /// The chores of each second: certificates that changed or end soon, folded log lines, pools that have emptied.
@@ -98,6 +99,8 @@ struct Files {
     seen: Option<u64>,
     applied: Option<u64>,
     refused: Option<(Option<u64>, Instant)>,
+    /// What was made of the `applied` contents. A reload replaces it with one from contents that we may not have seen.
+    made: Weak<Config>,
 }
 
 impl Files {
@@ -111,7 +114,7 @@ impl Files {
         let resting = std::mem::replace(&mut self.seen, now) == now;
         let refused_before = self.refused.filter(|(refused, _)| *refused == now);
         if !resting
-            || self.applied == now && self.refused.is_none()
+            || self.applied == now && self.refused.is_none() && self.made.as_ptr() == Arc::as_ptr(&config)
             || refused_before.is_some_and(|(_, when)| when.elapsed() < RETRY)
         {
             return;
@@ -122,8 +125,10 @@ impl Files {
         match renewed.await {
             Ok(()) => {
                 process.accept();
-                // The first round only catches a change between the start and the first look.
-                if std::mem::replace(&mut self.applied, now).is_some() | self.refused.take().is_some() {
+                self.made = Arc::downgrade(&process.config());
+                // The first round after a start or a reload only catches a change that came before our first look.
+                let before = std::mem::replace(&mut self.applied, now);
+                if (before.is_some() && before != now) | self.refused.take().is_some() {
                     note(&process.stale_certificates, true);
                     tracing::info!("certificates renewed");
                 }

@@ -38,23 +38,28 @@ pub async fn run_until_stopped(process: &Rc<Process>, mut signals: Signals) {
         tokio::task::spawn_local(async move {
             while hangup.recv().await.is_some() {
                 // It logs its own result.
-                let _ = reload::reload(&process).await;
+                if reload::reload(&process).await.is_err() {
+                    pass_on(&process, rustix::process::Signal::HUP);
+                }
             }
         });
     }
     let delay = tokio::select! {
         announced = signals.stop() => {
-            let _changing = process.changing.lock().await;
-            // A handover that was under way has left the service, and so this signal, to another process.
-            match process.successor.get().and_then(|pid| Pid::from_raw(pid as i32)) {
-                Some(successor) => _ = kill_process(successor, rustix::process::Signal::TERM),
-                None => _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]),
+            process.phase.set(Phase::Stopping);
+            // A handover that is under way may yet leave the service, and so this signal, to another process.
+            let _changing = tokio::select! {
+                changing = process.changing.lock() => changing,
+                _ = signals.stop() => return cut_the_rest(process).await,
+            };
+            if !pass_on(process, rustix::process::Signal::TERM) {
+                let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
             }
             let config = process.config();
             Some(config.timeouts.shutdown_delay).filter(|_| announced && config.admin.is_some())
         }
         () = process.handed_over.notified() => tokio::select! {
-            _ = timeout(process.config().timeouts.handover, emptied(process)) => return cut_the_rest(process).await,
+            _ = timeout(process.config().timeouts.handover, is_needed_no_more(process)) => return cut_the_rest(process).await,
             _ = signals.stop() => None,
         },
     };
@@ -75,6 +80,20 @@ pub async fn run_until_stopped(process: &Rc<Process>, mut signals: Signals) {
     };
     tokio::select! { _ = wind_down => {}, _ = signals.stop() => process.close_ports(false) }
     cut_the_rest(process).await;
+}
+
+/// False where there is no successor.
+fn pass_on(process: &Process, signal: rustix::process::Signal) -> bool {
+    let successor = process.successor.get().and_then(|pid| Pid::from_raw(pid as i32));
+    successor.inspect(|successor| _ = kill_process(*successor, signal)).is_some()
+}
+
+/// Drains reach an earlier process only through this one.
+async fn is_needed_no_more(process: &Process) {
+    emptied(process).await;
+    while process.has_predecessor() {
+        sleep(TICK).await;
+    }
 }
 
 async fn emptied(process: &Process) {

@@ -56,6 +56,10 @@ impl Workers {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.workers.len()
+    }
+
     pub fn connections(&self) -> usize {
         self.workers.iter().map(|worker| worker.connections.load(Relaxed)).sum()
     }

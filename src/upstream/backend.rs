@@ -154,17 +154,20 @@ impl Backend {
 
     /// It may have restarted, with other flags: no certificate user goes there until it is checked again.
     pub(super) fn doubt(&self) {
-        let mut standing = self.standing.lock();
-        standing.doubts += 1;
-        (standing.verdict, standing.witness) = (Verdict::Pending, None);
-        self.check_wanted.notify_one();
+        self.doubt_if(|_| true);
     }
 
     /// For a new connection that will carry certificate users: it may lead to a process that was never checked.
     pub(super) fn doubt_if_restarted(&self) {
-        let witness = self.standing.lock().witness.clone();
-        if witness.is_some_and(|witness| witness.saw_an_end()) {
-            self.doubt();
+        self.doubt_if(|standing| standing.witness.as_deref().is_some_and(Witness::saw_an_end));
+    }
+
+    fn doubt_if(&self, has_cause: impl FnOnce(&Standing) -> bool) {
+        let mut standing = self.standing.lock();
+        if has_cause(&standing) {
+            standing.doubts += 1;
+            (standing.verdict, standing.witness) = (Verdict::Pending, None);
+            self.check_wanted.notify_one();
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A backend that ignored the headers would take certificate users for the front proxy itself, or for nobody.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +39,10 @@ const UNREAD: &str = "cannot read the ConfigMap kube-system/extension-apiserver-
     front_proxy.strip_headers are stripped, and client_ca is trusted as it is; fix: kubectl -n kube-system create \
     rolebinding apilb --role=extension-apiserver-authentication-reader --user=system:apilb, or list the apiserver's \
     other identity headers in front_proxy.strip_headers";
+const UNWITNESSED: &str = "the backend closes its connections after each answer, so only the probes can tell that it \
+    restarted and must pass the front-proxy check again; fix: list the apiservers themselves as backends";
+/// Checks without a verdict are usual for a moment while an apiserver starts.
+const INCONCLUSIVE_BEFORE_WARNING: u32 = 5;
 
 /// What the apiservers say of their own authentication.
 #[derive(Default, PartialEq)]
@@ -71,11 +75,20 @@ pub async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
     let target = Target { name: backend.name.clone(), address: backend.address };
     // The count of doubts, and when the backend first answered after that many.
     let mut life: Option<(u64, Instant)> = None;
+    let (mut unwitnessed, mut inconclusive) = (0_u32, 0_u32);
     loop {
         let (settings, before) = (Arc::clone(&pool.settings()), backend.standing());
         let mut pause = ROUTINE;
         if settings.carries_certificate_users() {
-            match check(&settings, &target).await {
+            let result = check(&settings, &target).await;
+            let lacks_witness =
+                result.as_ref().is_ok_and(|checked| checked.verdict == Verdict::Accepted && checked.witness.is_none());
+            unwitnessed = if lacks_witness { unwitnessed.saturating_add(1) } else { 0 };
+            let keeps_users_out = result.is_err() && before.verdict == Verdict::Pending && before.is_in_service();
+            inconclusive = if keeps_users_out { inconclusive.saturating_add(1) } else { 0 };
+            match result {
+                // Once, it may be a restart in the middle of the check.
+                Ok(_) if unwitnessed == 1 => pause = HURRY,
                 Ok(checked) if backend.standing().doubts == before.doubts => {
                     life.take_if(|(doubts, _)| *doubts != before.doubts);
                     let age = life.get_or_insert((before.doubts, Instant::now())).1.elapsed();
@@ -93,6 +106,11 @@ pub async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
                 }
                 Ok(_) => {}
                 Err(error) => {
+                    if inconclusive == INCONCLUSIVE_BEFORE_WARNING {
+                        let message =
+                            "certificate users cannot use this backend: its front-proxy check gets no verdict";
+                        tracing::warn!(pool = &*pool.name, backend = %backend.address, error, "{message}");
+                    }
                     tracing::debug!(backend = %backend.address, error, "front-proxy check is inconclusive");
                     pause = Duration::from_secs(1);
                 }
@@ -138,7 +156,7 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
     let (name, group) = (format!("{nonce}-user"), format!("{nonce}-group"));
     let user = User::new(&name, std::slice::from_ref(&group), Some(&nonce), Some(&nonce))
         .map_err(|error| error.to_string())?;
-    let (answer, witness) = ask(settings, target, REVIEWS, Some(REVIEW), Some(&user)).await?;
+    let (answer, kept) = ask(settings, target, REVIEWS, Some(REVIEW), Some(&user)).await?;
     let json: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
     let info = &json["status"]["userInfo"];
     let (mut warnings, may_be_starting) = (Vec::new(), answer.status() == StatusCode::FORBIDDEN);
@@ -187,19 +205,20 @@ pub async fn check(settings: &Settings, target: &Target) -> Result<Checked, Stri
                 .to_owned(),
         ),
     }
-    if witness.as_ref().is_some_and(Witness::saw_an_end) {
-        return Err("it closed a connection during the check, so it may have restarted".to_owned());
-    }
+    let witness = kept.map(|(session, socket)| Witness::new(session, socket, target.clone(), reader));
+    let witness = witness.filter(|witness| !witness.saw_an_end());
+    warnings.extend(witness.is_none().then(|| UNWITNESSED.to_owned()));
     Ok(Checked { verdict: Verdict::Accepted, trust, may_be_starting, warnings, witness })
 }
 
+/// With the answer comes its connection and a second descriptor for it, if it stays open.
 async fn ask(
     settings: &Settings,
     target: &Target,
     path: &'static str,
     body: Option<&'static str>,
     user: Option<&User>,
-) -> Result<(Response<Vec<u8>>, Option<Witness>), String> {
+) -> Result<(Response<Vec<u8>>, Option<(Session, OwnedFd)>), String> {
     let dialer = &settings.dialers.front_proxy.as_ref().ok_or("the pool has no front_proxy")?.http1;
     let builder =
         if body.is_some() { Request::post(path).header(CONTENT_TYPE, "application/json") } else { Request::get(path) };
@@ -214,15 +233,15 @@ async fn ask(
             let explained = dialer.explain(&error, target.address, &settings.server_name(&target.name));
             explained.map_or_else(|| error.to_string(), |failure| super::connect::reported(failure).to_string())
         })?;
-        let witness = stays_open(&answer).then(|| Witness::new(session, socket));
-        Ok::<_, String>((answer, witness))
+        let kept = stays_open(&answer).then_some((session, socket));
+        Ok::<_, String>((answer, kept))
     };
-    let (answer, witness) = timeout(Duration::from_secs(5), exchange).await.map_err(|_| "no answer in 5s")??;
+    let (answer, kept) = timeout(Duration::from_secs(5), exchange).await.map_err(|_| "no answer in 5s")??;
     match answer.status() {
         status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
             Err(format!("{path} answered {status}"))
         }
-        _ => Ok((answer, witness)),
+        _ => Ok((answer, kept)),
     }
 }
 

@@ -120,7 +120,10 @@ impl Rounds {
             if standing.removed.is_some_and(|removed| removed.elapsed() >= deadline) && !renamed() {
                 self.cut(backend, Reason::Removed);
             } else if !elsewhere {
-                // The probes may be what is broken.
+                // The probes may be what is broken, but the operator's word holds.
+                if standing.drained {
+                    self.evacuate(backend, true);
+                }
             } else if standing.probed == State::Unreachable && lasted >= GRACE {
                 // Its connections are gone after the first time, unless a reader is too slow to be told.
                 if lasted < GRACE + TICK * 5 || !backend.is_empty() {

@@ -118,7 +118,11 @@ impl Pool {
         } else {
             let named = self.named(target);
             let covers = |entry: &HostPort| entry == target || named.iter().any(|backend| answers_to(backend, entry));
-            self.layout.lock().drained.retain(|entry| !covers(entry));
+            let lifted: Vec<_> = self.layout.lock().drained.extract_if(covers).collect();
+            // The other addresses of a drained name stay drained.
+            let others = lifted.iter().flat_map(|entry| self.named(entry));
+            let others = others.filter(|other| !named.iter().any(|backend| backend.address == other.address));
+            self.layout.lock().drained.extend(others.map(|other| HostPort::from(other.address)));
         }
         self.arrange();
     }
@@ -133,15 +137,21 @@ impl Pool {
 
     /// Brings the list of backends in line with the configuration and the layout.
     fn arrange(&self) {
-        let (layout, settings) = (self.layout.lock(), self.settings());
+        let (mut layout, settings) = (self.layout.lock(), self.settings());
+        let Layout { addresses, drained: drains, closed } = &mut *layout;
         let mut backends = self.backends();
         let mut current = HashSet::new();
-        for entry in settings.config.backends.iter().filter(|_| !layout.closed) {
-            for address in layout.addresses.get(&entry.address).into_iter().flatten() {
+        for entry in settings.config.backends.iter().filter(|_| !*closed) {
+            for address in addresses.get(&entry.address).into_iter().flatten() {
                 let known =
                     backends.iter().find(|known| known.address == *address && known.name == entry.address).cloned();
                 let backend = known.clone().unwrap_or_else(|| Arc::new(Backend::new(entry.address.clone(), *address)));
-                let drained = entry.drain || layout.drained.iter().any(|target| answers_to(&backend, target));
+                let is_drained = |backend: &Backend| drains.iter().any(|target| answers_to(backend, target));
+                let was_drained =
+                    known.is_none() && backends.iter().any(|twin| twin.address == *address && is_drained(twin));
+                let drained = entry.drain || was_drained || is_drained(&backend);
+                // The same apiserver, spelt another way.
+                drains.extend(was_drained.then(|| HostPort::from(*address)));
                 self.update(&backend, |standing| {
                     (standing.weight, standing.backup) = (entry.weight, entry.backup);
                     (standing.drained, standing.removed) = (drained, None);
@@ -261,6 +271,5 @@ impl Standing {
 }
 
 fn answers_to(backend: &Backend, target: &HostPort) -> bool {
-    let by_address = target.host == config::Host::Ip(backend.address.ip()) && target.port == backend.address.port();
-    by_address || backend.name == *target
+    *target == backend.address.into() || backend.name == *target
 }

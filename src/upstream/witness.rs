@@ -4,32 +4,41 @@
 //! can accept one, so while this one is open, a new connection leads to the same process. Probes see a restart too, but
 //! on another thread, and so perhaps a moment after a request has gone through.
 
-use std::io;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::net::{RecvFlags, recv};
+use http::Request;
 
-use super::probe::Session;
+use super::probe::{Session, Target};
+use crate::k8s::identity::User;
+use crate::net::{self, Task};
 
-/// An apiserver closes an idle connection after 90 s, so a close after this proves nothing.
-const CREDIBLE: Duration = Duration::from_secs(80);
+/// An apiserver closes an idle connection after 90 s. The next check comes sooner, unless the apiserver is overloaded.
+const KEEP_ALIVE: Duration = Duration::from_secs(75);
 
 pub struct Witness {
     /// The session's socket, which any thread can look at.
     socket: OwnedFd,
-    _session: Session,
-    since: Instant,
+    _keeper: Task,
 }
 
 impl Witness {
-    pub fn new(session: Session, socket: OwnedFd) -> Self {
-        Self { socket, _session: session, since: Instant::now() }
+    pub fn new(mut session: Session, socket: OwnedFd, target: Target, user: User) -> Self {
+        let keep = async move {
+            loop {
+                tokio::time::sleep(KEEP_ALIVE).await;
+                let mut request = Request::default();
+                *request.uri_mut() = http::Uri::from_static("/livez");
+                user.stamp(request.headers_mut());
+                if session.fetch(&target, request).await.is_err() {
+                    return;
+                }
+            }
+        };
+        Self { socket, _keeper: Task::spawn(keep) }
     }
 
-    /// Asks the kernel, which knows before any of our tasks does. All that comes on an idle connection is its end.
     pub fn saw_an_end(&self) -> bool {
-        let peeked = recv(&self.socket, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT);
-        self.since.elapsed() < CREDIBLE && !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        net::peer_has_closed(&self.socket)
     }
 }

@@ -1,6 +1,7 @@
 //! Taking a backend out for maintenance, and the control socket that it is done through.
 
 use crate::support::*;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use std::os::unix::fs::PermissionsExt;
 
@@ -128,4 +129,58 @@ async fn a_file_at_the_sockets_path_is_not_deleted() {
     plan.files.write("apilb.toml", plan.settings.text());
     assert_ne!(plan.files.apilb(&["run", "--config", "apilb.toml"]).await.code, Some(0));
     assert_eq!(std::fs::read_to_string(precious).unwrap(), "precious");
+}
+
+#[tokio::test]
+async fn a_drain_counts_a_tunnel_from_two_handovers_ago() {
+    let rig = Rig::with(1).start().await;
+    let mut tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
+    rig.control(&["handover"]).await.success();
+    rig.control(&["handover"]).await.success();
+    // Time for the process in the middle to find that it has no streams.
+    pause(500).await;
+    let outcome = rig.control(&["drain", &rig.name_of(0), "--timeout", "1s"]).await;
+    assert!(outcome.code == Some(1) && outcome.says("alice"), "{outcome:#?}");
+    tunnel.assert_echoes().await;
+    drop(tunnel);
+    rig.control(&["drain", &rig.name_of(0), "--wait"]).await.success();
+}
+
+#[tokio::test]
+async fn an_old_process_that_does_not_answer_is_not_taken_for_empty() {
+    let rig = Rig::with(1).start().await;
+    let _tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
+    let old = Pid::from_raw(rig.pid()).unwrap();
+    rig.control(&["handover"]).await.success();
+    kill_process(old, Signal::STOP).unwrap();
+    let outcome = rig.control(&["drain", &rig.name_of(0), "--wait"]).await;
+    kill_process(old, Signal::CONT).unwrap();
+    assert!(outcome.code == Some(1) && outcome.says("does not answer"), "{outcome:#?}");
+    assert!(rig.control(&["drain", &rig.name_of(0)]).await.success().says("alice"));
+}
+
+#[tokio::test]
+async fn a_drain_finds_the_old_processs_tunnel_on_a_backend_that_a_reload_has_removed() {
+    let mut rig = Rig::with(2).start().await;
+    let _tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
+    let home = rig.backends.last("/exec").backend;
+    rig.settings.set("pools.api.backends", [rig.backends[1 - home].address.to_string()]);
+    rig.files.write("apilb.toml", rig.settings.text());
+    rig.control(&["handover"]).await.success();
+    assert!(rig.control(&["drain", &rig.name_of(home)]).await.success().says("alice"));
+}
+
+#[tokio::test]
+async fn draining_the_only_backend_ends_its_watches_cleanly() {
+    let rig = Rig::with(1).start().await;
+    let (mut watch, _) = rig.watch(&rig.client().await, PODS).await;
+    rig.control(&["drain", &rig.name_of(0), "--timeout", "25s"]).await.success();
+    assert_eq!(watch.event().await, None);
+}
+
+#[tokio::test]
+async fn the_control_sockets_folder_is_made_for_its_owner_only() {
+    let rig = Rig::with(1).set("control_socket", "run/apilb/apilb.sock").start().await;
+    assert_eq!(std::fs::metadata(rig.files.path("run/apilb")).unwrap().permissions().mode() & 0o077, 0);
+    rig.files.apilb(&["reload", "--config", "apilb.toml"]).await.success();
 }

@@ -2,6 +2,7 @@
 
 use crate::support::exec::{assert_exec_echoes, echoing_exec, spdy_frames};
 use crate::support::*;
+use rustix::process::{Pid, Signal, kill_process};
 use std::cell::Cell;
 use std::os::unix::fs::PermissionsExt;
 
@@ -104,4 +105,72 @@ async fn systemd_is_told_of_readiness_reloads_and_the_new_main_process() {
     expect("READY=1").await;
     rig.control(&["handover"]).await.success();
     expect(&format!("MAINPID={}", rig.status().await["pid"])).await;
+}
+
+/// A successor that runs `first`, waits for the file `go`, and then serves.
+fn slow_successor(rig: &Rig, first: &str) -> String {
+    let wait = "touch started; for i in $(seq 600); do [ -e go ] && break; sleep 0.05; done";
+    let script = format!("#!/bin/sh\n{first}\n{wait}\nexec {:?} \"$@\"\n", binary());
+    // By another process, since a file that this one has just written may still be open in a child of another test.
+    rig.files.write("slow.txt", script);
+    let install = ["-m", "755", "slow.txt", "slow"];
+    assert!(
+        std::process::Command::new("install").args(install).current_dir(rig.files.path("")).status().unwrap().success()
+    );
+    rig.files.path("slow").to_str().unwrap().to_owned()
+}
+
+async fn successor_started(rig: &Rig) {
+    until("the successor to start", async || rig.files.path("started").exists()).await;
+}
+
+#[tokio::test]
+async fn a_waiting_drain_outlives_a_handover() {
+    let rig = Rig::with(2).start().await;
+    let tunnel = rig.dial().tunnel(exec::EXEC).await;
+    let (home, slow) = (rig.backends.last("/exec").backend, slow_successor(&rig, ""));
+    let drain = ["drain", &rig.name_of(home), "--wait"];
+    let (outcome, ()) = tokio::join!(rig.control(&drain), async {
+        rig.wait_for(home, "draining").await;
+        let hand_over = ["handover", "--binary", &slow];
+        let (outcome, ()) = tokio::join!(rig.control(&hand_over), async {
+            successor_started(&rig).await;
+            // Long enough for the drain to ask again.
+            pause(1000).await;
+            rig.files.write("go", "");
+        });
+        outcome.success();
+        drop(tunnel);
+    });
+    outcome.success();
+}
+
+#[tokio::test]
+async fn a_sighup_during_a_handover_reaches_the_new_process() {
+    let rig = Rig::with(1).start().await;
+    let hand_over = ["handover", "--binary", &slow_successor(&rig, "")];
+    let (outcome, ()) = tokio::join!(rig.control(&hand_over), async {
+        successor_started(&rig).await;
+        rig.signal(Signal::HUP);
+        rig.files.write("go", "");
+    });
+    outcome.success();
+    rig.logged(&["reloaded"]).await;
+}
+
+#[tokio::test]
+async fn sigterm_during_a_handover_fails_readyz_at_once_and_a_second_one_stops() {
+    let rig = Rig::with(1).start().await;
+    let slow = slow_successor(&rig, "trap 'exit' TERM; echo $$ > successor");
+    let hand_over = ["handover", "--binary", &slow];
+    tokio::join!(rig.control(&hand_over), async {
+        successor_started(&rig).await;
+        rig.signal(Signal::TERM);
+        until("/readyz to fail", async || rig.admin("/readyz").await.0 == 503).await;
+        rig.signal(Signal::TERM);
+        assert_eq!(rig.exited().await, 0);
+        assert!(rig.records(&["handover failed"]).is_empty());
+        let successor = std::fs::read_to_string(rig.files.path("successor")).unwrap();
+        kill_process(Pid::from_raw(successor.trim().parse().unwrap()).unwrap(), Signal::TERM).unwrap();
+    });
 }

@@ -115,9 +115,8 @@ async fn a_backend_is_checked_again_after_a_restart_that_no_probe_saw() {
         if used_before {
             client.get("/mine").await.backend();
         }
-        rig.backends[0].kill();
         rig.backends[0].behave(|backend| backend.front_proxy = FrontProxy::TakenForUser);
-        rig.backends[0].start();
+        rig.backends[0].restart_at_once();
         for _ in 0..5 {
             let answer = client.get("/secret").await;
             assert!(answer.status.is_server_error(), "{scheme}, {used_before}: {answer:?}");
@@ -132,7 +131,7 @@ async fn the_check_after_an_unseen_restart_costs_a_certificate_user_no_request()
     let client = alice(&rig).await;
     client.get("/mine").await.backend();
     let checks = rig.backends.seen(REVIEW).len();
-    rig.backends[0].start();
+    rig.backends[0].restart_at_once();
     client.get("/again").await.backend();
     assert!(rig.backends.seen(REVIEW)[checks].at < rig.backends.last("/again").at);
 }
@@ -203,4 +202,49 @@ async fn an_unreadable_config_map_is_one_warning_that_names_both_fixes() {
     let warnings = rig.records(&["strip_headers"]);
     assert_eq!(warnings.len(), 1, "{warnings:#?}");
     assert!(warnings[0].to_string().to_lowercase().contains("rolebinding"));
+}
+
+#[tokio::test]
+async fn a_backend_that_closes_after_each_answer_passes_with_a_warning() {
+    let plan = Rig::with(1).behave(|backend| {
+        backend.script(|seen| {
+            let review = json!({"status": {"userInfo": seen.user}}).to_string();
+            (seen.path() == REVIEW).then(|| Reply::with(201, &[("connection", "close")], review))
+        });
+    });
+    let rig = plan.start().await;
+    alice(&rig).await.get("/mine").await.backend();
+    rig.logged(&["closes its connections", "fix"]).await;
+}
+
+#[tokio::test]
+async fn a_check_that_keeps_getting_no_verdict_is_logged_with_its_cause() {
+    let busy = || Reply::status(429, "TooManyRequests", "later");
+    let plan = Rig::with(1).behave(|backend| backend.script(move |seen| (seen.path() == REVIEW).then(busy)));
+    plan.start().await.logged(&["WARN", "gets no verdict", "429"]).await;
+}
+
+#[tokio::test]
+async fn restarts_in_quick_succession_cost_certificate_users_no_upgrade() {
+    let rig = Rig::with(1).start().await;
+    let dial = rig.dial().cert(&Spec::user("alice").issue());
+    for _ in 0..10 {
+        rig.backends[0].restart_at_once();
+        dial.tunnel("/echo").await.assert_echoes().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "takes 80 s"]
+async fn an_unseen_restart_is_caught_after_long_without_a_verdict() {
+    let rig = Rig::with(1).set("pools.api.health.scheme", "tcp").start().await;
+    let client = alice(&rig).await;
+    client.get("/mine").await.backend();
+    let busy = || Reply::status(429, "TooManyRequests", "later");
+    rig.backends[0].behave(|backend| backend.script(move |seen| (seen.path() == REVIEW).then(busy)));
+    pause(82_000).await;
+    assert_eq!(rig.backends.last("/livez").connection, rig.backends.seen(REVIEW)[0].connection);
+    client.get("/mine").await.backend();
+    rig.backends[0].restart_at_once();
+    assert!(client.get("/secret").await.status.is_server_error() && rig.backends.seen("/secret").is_empty());
 }

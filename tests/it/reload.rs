@@ -177,3 +177,30 @@ async fn a_removed_backends_watches_move_and_its_connections_close_at_the_deadli
     };
     tokio::join!(test(Rig::with(1), true), test(Rig::with(1).passthrough(), false));
 }
+
+#[tokio::test]
+async fn an_unchanged_file_reloads_after_the_number_of_cores_has_changed() {
+    let rig = Rig::with(1).unset("workers").start().await;
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let first = allowed.trim().split(['-', ',']).next().unwrap();
+    let pinned = std::process::Command::new("taskset").args(["-acp", first, &rig.pid().to_string()]).output();
+    if !pinned.is_ok_and(|output| output.status.success()) {
+        return skip("taskset cannot pin the proxy");
+    }
+    rig.reload().await.success();
+}
+
+#[tokio::test]
+async fn a_reload_that_would_refuse_ipv4_clients_says_so() {
+    if std::net::TcpListener::bind("[::1]:0").is_err() {
+        return skip("this machine has no IPv6 loopback");
+    }
+    let reserved = Port::reserve("[::]:0");
+    let [four, six] = ["127.0.0.1", "[::]"].map(|host| format!("{host}:{}", reserved.address.port()));
+    let mut rig = Rig::with(1).set("listeners.api.address", [&*four, &*six]).start().await;
+    rig.settings.set("listeners.api.address", six);
+    let outcome = rig.reload().await;
+    assert!(outcome.code == Some(1) && outcome.says("IPv4") && outcome.says("restart"), "{outcome:#?}");
+    std::net::TcpStream::connect(four).unwrap();
+}

@@ -66,3 +66,32 @@ async fn a_name_that_resolves_to_the_listener_itself_is_never_used() {
     assert!(rig.dial().try_http(Http::H2).await.is_err());
     assert!(rig.descriptors() < 50);
 }
+
+#[tokio::test]
+async fn a_backend_that_is_only_respelt_stays_drained() {
+    let Some(plan) = with_hosts(Rig::with(1), "127.0.0.1 localhost\n") else { return };
+    let name = format!("localhost:{}", plan.backends[0].address.port());
+    let mut rig = plan.set("pools.api.backends", [&*name]).start().await;
+    rig.control(&["drain", &format!("api/{name}")]).await.success();
+    rig.settings.set("pools.api.backends", [rig.backends[0].address.to_string()]);
+    rig.reload().await.success();
+    let client = rig.dial().token("token-a").h2().await;
+    assert_eq!(client.get("/api").await.status, 503);
+    rig.control(&["undrain", &rig.name_of(0)]).await.success();
+    client.get("/api").await.backend();
+}
+
+#[tokio::test]
+async fn undraining_one_address_of_a_name_leaves_the_other_drained() {
+    let mut plan = Rig::with(1);
+    let port = plan.backends[0].address.port();
+    plan.backends.add(&format!("127.0.0.2:{port}"));
+    let plan = plan.set("pools.api.backends", [format!("api.test:{port}")]);
+    let Some(plan) = with_hosts(plan, "127.0.0.1 api.test\n127.0.0.2 api.test\n") else { return };
+    let rig = plan.start().await;
+    rig.control(&["drain", &format!("api/api.test:{port}")]).await.success();
+    rig.control(&["undrain", &rig.name_of(1)]).await.success();
+    assert_eq!(rig.spread(&rig.client().await, 6).await, [0, 6]);
+    rig.control(&["undrain", &format!("api/api.test:{port}")]).await.success();
+    rig.wait_for(0, "ready").await;
+}

@@ -131,3 +131,14 @@ async fn a_probes_token_is_read_again_when_it_changes() {
     rig.files.write("token", "token-new");
     until("the new token", async || rig.backends.last("/readyz").username() == "new").await;
 }
+
+#[tokio::test]
+async fn a_certificate_that_a_reload_took_gives_way_when_the_earlier_one_is_written_back() {
+    let (rig, renewal) = (Rig::with(1).start().await, renewed());
+    rig.files.write_pair("server", &renewal);
+    until("the renewal", async || serves(&rig, &renewal).await).await;
+    rig.files.write_pair("server", &renewed());
+    rig.reload().await.success();
+    rig.files.write_pair("server", &renewal);
+    until("what the files hold", async || serves(&rig, &renewal).await).await;
+}

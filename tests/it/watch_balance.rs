@@ -53,8 +53,8 @@ async fn a_returned_backend_regains_its_share_of_each_resources_watches() {
     };
     until("even shares", async || moved("/pods") >= 5 && moved("/nodes") >= 5).await;
     pause(1000).await;
-    until("no watch to be open twice", async || rig.backends.watches().iter().sum::<usize>() == 24).await;
-    assert!(rig.backends[0].watches() >= 10, "{:?}", rig.backends.watches());
+    // Moves that are slow to finish can overshoot, which later ones undo.
+    until("half on each, and none open twice", async || rig.backends.watches() == [12, 12]).await;
     let [pods, nodes] = ["pods", "nodes"].map(|resource| rig.backends.store.put(resource, "a"));
     for (resource, watch) in &mut watches {
         assert_eq!(version_of(watch.event().await), if *resource == "pods" { pods } else { nodes });

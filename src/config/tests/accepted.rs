@@ -66,7 +66,7 @@ fn quantities_are_read_with_their_units() {
     let top = "workers = '3'\nlimits = { connections = 1_000, header_bytes = '2 MiB', replay_bytes = 0 }\n\
                timeouts = { connect = '1.5s', header = '5M', shutdown = 0 }\n";
     let config = Folder::new().valid(top.to_owned() + &terminating("", "", "min_tls_version = 1.3"));
-    assert_eq!((config.workers, config.limits.connections), (3, 1000));
+    assert_eq!((config.workers, config.limits.connections), (Some(3), 1000));
     assert_eq!((config.limits.header_bytes, config.limits.replay_bytes), (2 << 20, 0));
     let timeouts = [config.timeouts.connect, config.timeouts.header, config.timeouts.shutdown];
     assert_eq!(timeouts, [1500, 300_000, 0].map(Duration::from_millis));

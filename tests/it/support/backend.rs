@@ -171,10 +171,22 @@ impl Backend {
     /// Starts again on the same port, ready, and with no history.
     pub fn start(&self) {
         self.kill();
+        self.serve_on(self.port.listen());
+    }
+
+    /// Restarts with no moment in which the port refuses a connection.
+    pub fn restart_at_once(&self) {
+        let process = self.process.lock().unwrap().take().expect("the backend is not running");
+        let _ = process.kill.send(());
+        process.thread.join().unwrap();
+        self.serve_on(process.listener.into());
+    }
+
+    fn serve_on(&self, socket: std::net::TcpListener) {
         self.behave(|behaviour| behaviour.readyz = mock_api::Readyz::Ok);
         self.mock.history_start.store(self.mock.store.revision(), SeqCst);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let (socket, mock, handle) = (self.port.listen(), self.mock.clone(), runtime.handle().clone());
+        let (mock, handle) = (self.mock.clone(), runtime.handle().clone());
         let listener = socket.try_clone().unwrap().into();
         let ((closing, closed), (kill, killed)) = (watch::channel(false), oneshot::channel());
         let thread = std::thread::spawn(move || {
