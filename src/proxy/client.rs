@@ -39,6 +39,8 @@ pub struct Client {
     pub head_bytes: Cell<usize>,
     /// For requests that need a backend connection to themselves, until their responses begin.
     pub turns: Semaphore,
+    /// Held by the watch that tries a new token for the others, until its response begins.
+    pub scout: Semaphore,
     entrance: Arc<Entrance>,
     ticket: Ticket<(), ()>,
     pool: RefCell<Arc<Pool>>,
@@ -76,6 +78,7 @@ impl Client {
             pinned: Cell::new(None),
             head_bytes: Cell::new(0),
             turns: Semaphore::new(TURNS),
+            scout: Semaphore::new(1),
             entrance,
             ticket,
             pool,

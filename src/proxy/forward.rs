@@ -9,6 +9,7 @@ use std::time::Duration;
 use http::header::RETRY_AFTER;
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Uri, Version};
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::client::Client;
@@ -32,6 +33,7 @@ use crate::upstream::{Backend, Load, Pool, Recording, State, Upload, Use, Verdic
 const MOST_OFFERS: usize = 8;
 /// A certificate user waits this long in all for front-proxy checks, which take milliseconds.
 const VERDICT_PATIENCE: Duration = Duration::from_secs(3);
+const SCOUT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn forward(call: Call, pass: Pass) -> impl Future<Output = Result<Reply, Infallible>> {
     let Call { mut head, body, mut record } = call;
@@ -74,7 +76,7 @@ async fn place(
     let mut verdict_due = None;
     let mut _turn = None;
     if pass.lane.sharing == Sharing::OneAtATime {
-        _turn = Box::pin(client.turns.acquire()).await.ok();
+        _turn = Some(Box::pin(await_turn(&client, kind.class == Class::Watch && pass.token.is_some())).await);
         // Its token may have proved itself meanwhile.
         *pass = identify(&client, &head.headers, kind, pass.size)?;
         _turn.take_if(|_| pass.lane.sharing != Sharing::OneAtATime);
@@ -118,6 +120,16 @@ async fn place(
             None => return Err(Refusal::Backends(failures)),
         }
     }
+}
+
+/// For a connection of its own. A watch would keep that for minutes, and a client that reconnects opens all its watches
+/// at once. So one goes ahead, and the others can share a connection once it has proved their token.
+async fn await_turn(client: &Client, follows_scout: bool) -> [Option<SemaphorePermit<'_>>; 2] {
+    let scout = match follows_scout {
+        true => timeout(SCOUT_PATIENCE, client.scout.acquire()).await.ok().and_then(Result::ok),
+        false => None,
+    };
+    [scout, client.turns.acquire().await.ok()]
 }
 
 /// Whether a request may be sent again, and on which ground.

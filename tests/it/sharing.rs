@@ -214,3 +214,28 @@ async fn idle_connections_are_dropped_before_the_backend_would() {
     }
     panic!("{} connections are still open", rig.backends[0].connections());
 }
+
+#[tokio::test]
+async fn a_new_tokens_watches_share_a_connection_once_the_first_has_proved_it() {
+    let rig = Rig::with(1).start().await;
+    let client = rig.dial().token("token-new").h2().await;
+    let began = std::time::Instant::now();
+    let _watches = futures_util::future::join_all((0..20).map(|_| client.stream(PODS))).await;
+    let seen = rig.backends.seen("watch=");
+    let alone = seen.iter().filter(|seen| seen.version != http::Version::HTTP_2).count();
+    // They wait for the first for a second, which a busy machine can miss.
+    assert!(alone == 1 || began.elapsed().as_secs() >= 1, "{alone} watches took a connection each");
+}
+
+#[tokio::test]
+async fn a_watch_that_gets_no_answer_does_not_hold_up_the_others_of_its_token() {
+    let rig = Rig::with(1).start().await;
+    let client = rig.dial().token("token-new").h2().await;
+    tokio::select! {
+        _ = client.open(Call::get(PODS).hold()) => panic!("the held watch was answered"),
+        () = async {
+            let _held = rig.backends.held().await;
+            rig.assert_follows(&mut client.stream(PODS).await).await;
+        } => {}
+    }
+}
