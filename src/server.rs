@@ -8,6 +8,7 @@ pub mod control;
 mod door;
 mod handover;
 pub mod overview;
+mod pace;
 mod page;
 mod process;
 mod reload;
@@ -57,7 +58,7 @@ impl Server {
     pub fn succeed(config: Config, succession: Succession) -> Result<Self, StartError> {
         let (report, started) = mpsc::channel();
         let control = move || {
-            let runtime = match runtime() {
+            let runtime = match runtime(&mut Builder::new_current_thread()) {
                 Ok(runtime) => runtime,
                 Err(error) => return drop(report.send(Err(format!("cannot start a runtime: {error}")))),
             };
@@ -114,6 +115,6 @@ async fn launch(config: Config, succession: Succession) -> Result<(Rc<Process>, 
     started
 }
 
-fn runtime() -> std::io::Result<LocalRuntime> {
-    Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
+fn runtime(builder: &mut Builder) -> std::io::Result<LocalRuntime> {
+    builder.enable_all().build_local(LocalOptions::default())
 }
