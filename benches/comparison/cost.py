@@ -61,23 +61,24 @@ class Workload:
     backend: Backend
     measure: Callable[[Rig, Server], float]
     terminates: bool = True
+    bulk: bool = False
 
     def trial(self, rig: Rig, proxy: Proxy) -> list[float]:
-        with rig.backend(self.backend) as backend, rig.proxy(proxy, backend) as running:
+        with rig.backend(self.backend) as backend, rig.proxy(proxy, backend, bulk=self.bulk) as running:
             return [self.measure(rig, running)]
 
 
 WORKLOADS = {
     "request": Workload("CPU µs a 2 KiB GET", Backend.FILES, request),
-    "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list),
+    "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list, bulk=True),
     "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake),
     "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, watch_event),
     "watch-memory": Workload("KiB an open watch", Backend.STREAMS, partial(memory, "watch", 2000)),
     "exec-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo),
-    "exec-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk),
+    "exec-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, bulk=True),
     "exec-memory": Workload("KiB an idle exec", Backend.STREAMS, partial(memory, "hold", 1500)),
     "tcp-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo, terminates=False),
-    "tcp-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, terminates=False),
+    "tcp-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, terminates=False, bulk=True),
     "tcp-memory": Workload("KiB an idle connection", Backend.STREAMS, partial(memory, "hold", 1500), terminates=False),
 }
 

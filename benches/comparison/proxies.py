@@ -1,7 +1,7 @@
 """Each load balancer's configuration. The peers are tuned for this traffic, and do the work that apilb does.
 
-All verify the backend, keep its connections open, add X-Forwarded-For and write no access log. apilb runs with its
-defaults: identity, watch tracking, exec tracking and metrics are on.
+All verify the backend, keep its connections open, add X-Forwarded-For, write no access log and use the same cipher.
+apilb runs with its defaults: identity, watch tracking, exec tracking and metrics are on.
 """
 
 import os
@@ -12,6 +12,8 @@ from pathlib import Path
 from .tools import Programs
 
 Command = list[str | Path]
+# What apilb and a Go apiserver choose. OpenSSL's default, AES-256, costs more.
+CIPHER = "TLS_AES_128_GCM_SHA256"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Setup:
     workers: int
     # The most client connections. The peers size tables from it.
     connections: int
+    # The work is large transfers, for which nginx gets buffers that would cost it memory on many small streams.
+    bulk: bool = False
 
     def write(self, name: str, text: str) -> Path:
         (self.folder / name).write_text(text)
@@ -59,6 +63,7 @@ pool = "api"
 
 
 def nginx_http(setup: Setup) -> Command:
+    buffer = nginx_buffer(setup)
     # Buffering would hold watch events back.
     http = f"""
   client_max_body_size 0; large_client_header_buffers 4 64k;
@@ -68,11 +73,11 @@ def nginx_http(setup: Setup) -> Command:
     {nginx_listen(setup)}
     location / {{
       proxy_pass https://api; proxy_http_version 1.1;
-      proxy_buffering off; proxy_request_buffering off; proxy_buffer_size 16k; proxy_buffers 8 16k;
+      proxy_buffering off; proxy_request_buffering off; proxy_buffer_size {buffer}; proxy_buffers 8 {buffer};
       proxy_read_timeout 4h;
       proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
       proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $connection_upgrade;
-      proxy_ssl_protocols TLSv1.2 TLSv1.3;
+      proxy_ssl_protocols TLSv1.2 TLSv1.3; proxy_ssl_conf_command Ciphersuites {CIPHER};
       proxy_ssl_verify on; proxy_ssl_trusted_certificate {setup.folder}/ca.crt; proxy_ssl_name kubernetes;
     }}
   }}"""
@@ -83,6 +88,7 @@ def nginx_tcp(setup: Setup) -> Command:
     module = setup.programs.nginx_stream_module
     stream = f"""stream {{
   upstream api {{ least_conn; server 127.0.0.1:{setup.backend}; }}
+  proxy_buffer_size {nginx_buffer(setup)};
   server {{ listen 127.0.0.1:{setup.port} backlog=4096; proxy_pass api; proxy_timeout 4h; }}
 }}"""
     return nginx(setup, "nginx-tcp", stream, first=f"load_module {module};" if module else "")
@@ -98,6 +104,10 @@ events {{ worker_connections {setup.connections * 5 // 2}; }}
     return [setup.programs.nginx, "-e", "stderr", "-c", setup.write(f"{name}.conf", text)]
 
 
+def nginx_buffer(setup: Setup) -> str:
+    return "128k" if setup.bulk else "16k"
+
+
 def nginx_http_block(setup: Setup, body: str) -> str:
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     folders = " ".join(f"{kind}_temp_path {setup.folder}/{kind};" for kind in kinds)
@@ -108,7 +118,7 @@ def nginx_listen(setup: Setup) -> str:
     http2 = "; http2 on" if setup.programs.nginx_version >= (1, 25, 1) else " http2"
     spread = " reuseport" if setup.workers > 1 else ""
     return f"""listen 127.0.0.1:{setup.port} backlog=4096{spread} ssl{http2};
-    ssl_protocols TLSv1.2 TLSv1.3;
+    ssl_protocols TLSv1.2 TLSv1.3; ssl_conf_command Ciphersuites {CIPHER};
     ssl_certificate {setup.folder}/server.crt; ssl_certificate_key {setup.folder}/server.key;"""
 
 
@@ -147,6 +157,9 @@ def haproxy(setup: Setup, sections: str, buffer: int) -> Command:
   nbthread {setup.workers}
   maxconn {setup.connections}
   tune.bufsize {buffer}
+  tune.pipesize 1048576
+  ssl-default-bind-ciphersuites {CIPHER}
+  ssl-default-server-ciphersuites {CIPHER}
 defaults
   timeout connect 5s
   timeout check 10s

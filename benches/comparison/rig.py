@@ -114,10 +114,16 @@ class Rig:
 
     @contextlib.contextmanager
     def proxy(
-        self, proxy: Proxy, backend: Server, workers: int = 1, pinned: bool = True, connections: int = 7000
+        self,
+        proxy: Proxy,
+        backend: Server,
+        workers: int = 1,
+        pinned: bool = True,
+        connections: int = 7000,
+        bulk: bool = False,
     ) -> Iterator[Server]:
         connections = min(connections, self.most_connections)
-        setup = Setup(self.programs, self.folder, free_port(), backend.port, workers, connections)
+        setup = Setup(self.programs, self.folder, free_port(), backend.port, workers, connections, bulk)
         with self._serving(proxy.command(setup), self.cpus[-1:] if pinned else self.cpus, setup.port) as running:
             time.sleep(0.5)  # Its first health check.
             yield running
@@ -129,10 +135,7 @@ class Rig:
     def h2load(self, server: Server, path: str, count: int, *options: str) -> None:
         command = self.h2load_command(server, path, f"--requests={count}", *options)
         report = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-        if f"status codes: {count} 2xx" not in report.stdout or f" {count} succeeded" not in report.stdout:
-            raise Unfinished(
-                " ".join(re.findall(r"^(?:requests|status codes):.*", report.stdout, re.M)) + report.stderr
-            )
+        expect_success(report.stdout + report.stderr, count)
 
     @contextlib.contextmanager
     def streams(self, server: Server, client: str, *numbers: float) -> Iterator[Callable[[], float]]:
@@ -193,6 +196,11 @@ class Rig:
         both = "".join((self.folder / name).read_text() for name in ("server.crt", "server.key"))
         (self.folder / "server.pem").write_text(both)
         (self.folder / "large").write_text("x" * (LARGE_MIB << 20))
+
+
+def expect_success(h2load_report: str, count: int) -> None:
+    if f"status codes: {count} 2xx" not in h2load_report or f" {count} succeeded" not in h2load_report:
+        raise Unfinished(" ".join(re.findall(r"^(?:requests|status codes):.*", h2load_report, re.M)) or h2load_report)
 
 
 def pin(cpus: list[int], command: Command) -> Command:

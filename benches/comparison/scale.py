@@ -1,4 +1,4 @@
-"""The scale measurements: added latency, a second worker, ten times the streams, and memory after a burst."""
+"""The scale measurements: latency, round trips, a second worker, ten times the streams, and memory after a burst."""
 
 import contextlib
 import statistics
@@ -8,7 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from .proxies import Proxy
-from .rig import LARGE, LARGE_MIB, PATIENCE, SMALL, Backend, Rig, Server, Unfinished, print_head, print_row, rounded
+from .rig import (
+    LARGE,
+    LARGE_MIB,
+    PATIENCE,
+    SMALL,
+    Backend,
+    Rig,
+    Server,
+    Unfinished,
+    expect_success,
+    print_head,
+    print_row,
+    rounded,
+)
 
 CLIENTS, RATE_EACH = 10, 100
 BULK_MIB_A_SECOND = 100
@@ -37,7 +50,7 @@ def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, flo
     clients = (f"--clients={CLIENTS}", "--max-concurrent-streams=20")
     rig.h2load(server, SMALL, 2000, *clients)  # Opens the connections to the backend.
     pace = (*clients, "--rate=1", "--rate-period=1ms", f"--rps={RATE_EACH}")
-    with bulk_transfer(rig, server) if beside_bulk else contextlib.nullcontext():
+    with bulk_transfer(rig, server, seconds=6 / rig.shrink + 0.5) if beside_bulk else contextlib.nullcontext():
         rig.h2load(server, SMALL, count, *pace, f"--log-file={log}")
     requests = sorted(tuple(map(int, line.split())) for line in log.read_text().splitlines())
     # The first sixth waits for handshakes.
@@ -46,16 +59,35 @@ def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, flo
 
 
 @contextlib.contextmanager
-def bulk_transfer(rig: Rig, server: Server) -> Iterator[None]:
+def bulk_transfer(rig: Rig, server: Server, seconds: float) -> Iterator[None]:
     """One more client fetches 4 MiB lists. Its rate is fixed too, so that each load balancer carries the same load."""
-    command = rig.h2load_command(server, LARGE, f"--duration={PATIENCE}", f"--rps={BULK_MIB_A_SECOND / LARGE_MIB}")
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as bulk:
+    rate = BULK_MIB_A_SECOND / LARGE_MIB
+    count, began = round(seconds * rate), time.monotonic()
+    command = rig.h2load_command(server, LARGE, f"--requests={count}", f"--rps={rate}")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bulk:
         try:
             yield
-            if bulk.poll() is not None:
-                raise Unfinished("the bulk transfer ended early")
+            expect_success(bulk.communicate(timeout=PATIENCE)[0], count)
+            if time.monotonic() - began > seconds * 1.1 + 0.5:
+                raise Unfinished("the bulk transfer fell behind its rate")
         finally:
             bulk.kill()
+
+
+def echo(rig: Rig) -> None:
+    """Each exec sends again as soon as its echo is back, so any delay shows as fewer round trips."""
+    seconds = 2 / rig.shrink
+
+    def trial(count: int, proxy: Proxy) -> list[float]:
+        with rig.backend(Backend.STREAMS) as backend, rig.proxy(proxy, backend) as running:
+            with rig.streams(running, "echo", count, seconds) as work:
+                before = running.cpu_us()
+                trips = work()
+                return [trips / seconds, (running.cpu_us() - before) / trips]
+
+    print_head("Execs that echo", "Through", "Round trips a second", "CPU µs a round trip")
+    for count in (1, 50):
+        rows(rig, str(count), rig.terminating, partial(trial, count))
 
 
 def workers(rig: Rig) -> None:
@@ -83,17 +115,13 @@ def streams(rig: Rig) -> None:
                 memory, before = running.memory_kib(), running.cpu_us()
                 with rig.streams(running, client, count, 3) as work:
                     opened = running.cpu_us()
-                    events = work()
-                    per_event = [(running.cpu_us() - opened) / events] if client == "watch" else []
-                    return [(running.memory_kib() - memory) / count, (opened - before) / count, *per_event]
+                    work()
+                    return [(running.memory_kib() - memory) / count, (opened - before) / count]
 
     # An exec takes two descriptors, so a low `ulimit -Hn` allows fewer of them. The table says how many there were.
     execs = min(MANY, rig.most_connections // 1000 * 1000)
-    for client, kind, many, more in (
-        ("watch", "Watches", MANY, ["CPU µs an event"]),
-        ("hold", "Idle execs", execs, []),
-    ):
-        print_head(kind, "Through", "KiB each", "CPU µs to open each", *more)
+    for client, kind, many in (("watch", "Watches", MANY), ("hold", "Idle execs", execs)):
+        print_head(kind, "Through", "KiB each", "CPU µs each, until all are open")
         for count in (FEW // rig.shrink, many // rig.shrink):
             rows(rig, f"{count:,}", rig.terminating, partial(trial, client, count))
 
@@ -125,4 +153,4 @@ def rows(rig: Rig, label: str, among: Sequence[Proxy], trial: Callable[[Proxy], 
         print_row(label, proxy.name, *(map(rounded, figures) if figures else ["failed"]))
 
 
-MEASUREMENTS = {"latency": latency, "workers": workers, "streams": streams, "burst": burst}
+MEASUREMENTS = {"latency": latency, "echo": echo, "workers": workers, "streams": streams, "burst": burst}

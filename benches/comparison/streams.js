@@ -40,7 +40,8 @@ function serve(eventSeconds) {
     for (const response of watches) response.write(`${event}\n`);
   }, eventSeconds * 1000);
 
-  const identity = { key: read('server.key'), cert: read('server.crt') };
+  // The cipher is the one that a Go apiserver chooses.
+  const identity = { key: read('server.key'), cert: read('server.crt'), ciphers: 'TLS_AES_128_GCM_SHA256' };
   const server = http2.createSecureServer({ ...identity, allowHTTP1: true, settings: { maxConcurrentStreams: 100 } });
   server.on('request', (request, response) => {
     response.writeHead(200, { 'content-type': 'application/json' });

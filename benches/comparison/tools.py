@@ -67,6 +67,9 @@ def install(packages: list[str]) -> None:
     print(f"installing {' '.join(packages)}", file=sys.stderr)
     subprocess.run(["apt-get", "update", "-qq"], stdout=sys.stderr, check=True)
     subprocess.run(command, stdout=sys.stderr, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"}, check=True)
+    # Debian starts what it installs, and nobody asked for a web server on port 80.
+    if (services := {"nginx", "haproxy"} & set(packages)) and Path("/run/systemd/system").exists():
+        subprocess.run(["systemctl", "disable", "--now", *services], stdout=sys.stderr, check=True)
 
 
 def build() -> Path:
