@@ -108,7 +108,10 @@ async fn launch(config: Config, succession: Succession) -> Result<(Rc<Process>, 
     };
     let started: Result<_, String> = started.await;
     match (predecessor, &started) {
-        (Some(predecessor), result) => predecessor.report(result.as_ref().err().map(String::as_str)),
+        (Some(predecessor), Ok(_)) => {
+            predecessor.report(None).map_err(|_| "the process that was handing over has been stopped")?
+        }
+        (Some(predecessor), Err(error)) => drop(predecessor.report(Some(error))),
         (None, Ok(_)) => drop(sd_notify::notify(&[sd_notify::NotifyState::Ready])),
         (None, Err(_)) => {}
     }

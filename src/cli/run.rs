@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Exit {
             Ok(config) => config,
             Err(errors) => {
                 match predecessor {
-                    Some(predecessor) => predecessor.report(Some(&errors.to_string())),
+                    Some(predecessor) => drop(predecessor.report(Some(&errors.to_string()))),
                     None => eprintln!("{errors}"),
                 }
                 return Exit::Usage;

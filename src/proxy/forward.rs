@@ -76,7 +76,8 @@ async fn place(
     let mut verdict_due = None;
     let mut _turn = None;
     if pass.lane.sharing == Sharing::OneAtATime {
-        _turn = Some(Box::pin(await_turn(&client, kind.class == Class::Watch && pass.token.is_some())).await);
+        let is_new = pass.token.is_some_and(|token| !pass.binding.pool.tokens.contains(token));
+        _turn = Some(Box::pin(await_turn(&client, kind.class == Class::Watch && is_new)).await);
         // Its token may have proved itself meanwhile.
         *pass = identify(&client, &head.headers, kind, pass.size)?;
         _turn.take_if(|_| pass.lane.sharing != Sharing::OneAtATime);
@@ -111,6 +112,8 @@ async fn place(
         backend.suspect();
         let replay = replay(&failure, kind, failures.iter().map(|(_, failure)| failure));
         match failure {
+            // Our settings changed, which is no reason to leave this backend.
+            Failure::NotTaken if !client.is_current(&pass.binding) => {}
             Failure::NotTaken | Failure::Broken(_) => wish.avoided = Some(backend.id),
             _ => wish.excluded.push(backend.id),
         }

@@ -173,7 +173,7 @@ impl Line {
     /// After a handover, the streams that are left here must still follow drains and count in them.
     pub async fn serve_successor(mut self, process: Rc<Process>) {
         while let Some(Ok(Request::Backend { pool, backend, drained })) = self.receive().await {
-            self.send(&ask_backend(&process, pool, backend, drained).await).await;
+            self.send(&ask_backend(&process, pool, backend, drained).await.map(Result::ok)).await;
         }
     }
 
@@ -202,14 +202,14 @@ impl Elder {
     }
 
     /// None once it has ended, or where it does not know the backend.
-    async fn ask(&mut self, request: &Request) -> Option<Occupancy> {
+    async fn ask(&mut self, request: &Request) -> Result<Option<Occupancy>, String> {
         self.owed += 1;
         self.line.send(request).await;
         loop {
-            let answer = self.line.receive::<Result<Occupancy, String>>().await?;
+            let Some(answer) = self.line.receive().await else { return Ok(None) };
             self.owed -= 1;
             if self.owed == 0 {
-                return answer.ok()?.ok();
+                return answer.map_err(|error| format!("an earlier apilb process gave no readable answer: {error}"))?;
             }
         }
     }
@@ -234,36 +234,36 @@ async fn answer(process: &Rc<Process>, request: Request) -> Result<Value, String
         Request::Status => json!(Status::of(process)),
         Request::Reload => json!(reload::reload(process).await?),
         Request::Handover { binary } => json!(handover::hand_over(process, binary).await?),
-        Request::Backend { pool, backend, drained: None } => json!(ask_backend(process, pool, backend, None).await?),
+        Request::Backend { pool, backend, drained: None } => json!(ask_backend(process, pool, backend, None).await??),
         Request::Backend { pool, backend, drained } => {
             // A drain in the middle of a handover would be left behind.
             let _changing = process.changing.lock().await;
             if process.successor.get().is_some() {
                 return Err("this process has just handed over; run the command again".into());
             }
-            json!(ask_backend(process, pool, backend, drained).await?)
+            json!(ask_backend(process, pool, backend, drained).await??)
         }
     })
 }
 
-/// Of this process and its predecessor together.
+/// Of this process and its predecessors together. The inner error is that none of them knows the backend.
 async fn ask_backend(
     process: &Process,
     pool: String,
     backend: String,
     drained: Option<bool>,
-) -> Result<Occupancy, String> {
+) -> Result<Result<Occupancy, String>, String> {
     let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
     let target = backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?;
     let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()));
     let pool_ready = found.as_ref().is_ok_and(|pool| pool.has_backend_in_service());
     let ours = found.and_then(|pool| occupancy(&pool, &target, drained));
     let mut predecessor = process.predecessor.lock().await;
-    let Some(elder) = &mut *predecessor else { return ours };
+    let Some(elder) = &mut *predecessor else { return Ok(ours) };
     let silent = "an earlier apilb process, which may still have streams on this backend, does not answer\n\
         fix: run the command again, or end that process";
     let theirs = timeout(LINE_PATIENCE, elder.ask(&Request::Backend { pool, backend, drained })).await;
-    match (ours, theirs.map_err(|_| silent)?) {
+    Ok(match (ours, theirs.map_err(|_| silent)??) {
         (ours, None) => ours,
         // A reload has removed the backend here, and the earlier process sees no reloads.
         (Err(_), Some(theirs)) => Ok(Occupancy { pool_ready, ..theirs }),
@@ -272,7 +272,7 @@ async fn ask_backend(
             ours.holders.extend(theirs.holders);
             Ok(ours)
         }
-    }
+    })
 }
 
 fn occupancy(pool: &Pool, target: &HostPort, drained: Option<bool>) -> Result<Occupancy, String> {

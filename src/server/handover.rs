@@ -184,9 +184,9 @@ impl Predecessor {
     }
 
     /// Tells it that this process serves, or why not.
-    pub fn report(self, error: Option<&str>) {
+    pub fn report(self, error: Option<&str>) -> io::Result<()> {
         let message = error.map_or(Message::Serving, |error| Message::Failed(error.chars().take(PACKET / 8).collect()));
-        let _ = send(&self.channel, &message, None);
+        send(&self.channel, &message, None)
     }
 }
 

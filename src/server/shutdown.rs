@@ -50,7 +50,11 @@ pub async fn run_until_stopped(process: &Rc<Process>, mut signals: Signals) {
             // A handover that is under way may yet leave the service, and so this signal, to another process.
             let _changing = tokio::select! {
                 changing = process.changing.lock() => changing,
-                _ = signals.stop() => return cut_the_rest(process).await,
+                _ = signals.stop() => {
+                    cut_the_rest(process).await;
+                    pass_on(process, rustix::process::Signal::TERM);
+                    return;
+                }
             };
             if !pass_on(process, rustix::process::Signal::TERM) {
                 let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);

@@ -23,6 +23,8 @@ class Drill:
         cls.proxy = cluster().proxies[Mode.TERMINATE]
         cls.prepare()
         cls.other_watches = [apiserver.open_watches("configmaps") for apiserver in cluster().apiservers]
+        # The apiservers close this drill's watches a moment after its end, and the next one must not count them.
+        cls.addClassCleanup(cls.settle, lambda: [-sum(cls.count_watches())], at_least=0)
         cls.load = cls.enterClassContext(Workload(cls.proxy.address))
         cls.inflict()
         cluster().wait_ready()

@@ -152,6 +152,7 @@ async fn an_old_process_that_does_not_answer_is_not_taken_for_empty() {
     let _tunnel = rig.dial().cert(&Spec::user("alice").issue()).tunnel(exec::EXEC).await;
     let old = Pid::from_raw(rig.pid()).unwrap();
     rig.control(&["handover"]).await.success();
+    rig.control(&["handover"]).await.success();
     kill_process(old, Signal::STOP).unwrap();
     let outcome = rig.control(&["drain", &rig.name_of(0), "--wait"]).await;
     kill_process(old, Signal::CONT).unwrap();

@@ -266,7 +266,7 @@ async fn hop_by_hop_headers_stop_at_the_proxy() {
 
 #[tokio::test]
 async fn quiet_streams_outlast_every_other_timeout() {
-    let plan = Rig::with(1).set("timeouts.header", "2s").set("timeouts.handshake", "2s");
+    let plan = Rig::with(1).set("timeouts.header", "4s").set("timeouts.handshake", "4s");
     let rig = plan.set("timeouts.half_closed", "1s").start().await;
     let mut tunnel = rig.dial().tunnel("/echo").await;
     let mut streams = Vec::new();
@@ -275,7 +275,7 @@ async fn quiet_streams_outlast_every_other_timeout() {
         streams.push(rig.held_stream(&client, "/api/v1/namespaces/a/pods/b/log?follow=true", "text/plain").await);
     }
     let (mut watch, _) = rig.watch(&rig.client().await, PODS).await;
-    pause(5000).await;
+    pause(7000).await;
 
     tunnel.assert_echoes().await;
     for (mut body, feed) in streams {

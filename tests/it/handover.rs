@@ -2,7 +2,7 @@
 
 use crate::support::exec::{assert_exec_echoes, echoing_exec, spdy_frames};
 use crate::support::*;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use std::cell::Cell;
 use std::os::unix::fs::PermissionsExt;
 
@@ -19,9 +19,12 @@ async fn no_connection_is_refused_and_the_command_returns_once_the_new_process_s
         let hand_over = async {
             for _ in 0..3 {
                 let old = rig.status().await["pid"].take();
+                let began = std::time::Instant::now();
                 rig.control(&["handover"]).await.success();
                 assert_ne!(rig.status().await["pid"], old);
-                assert_eq!(rig.admin("/readyz").await.0, 200);
+                // The new process waits only 500 ms for its first probe.
+                assert!(rig.admin("/readyz").await.0 == 200 || began.elapsed().as_millis() >= 500);
+                until("/readyz to pass", async || rig.admin("/readyz").await.0 == 200).await;
             }
             done.set(true);
         };
@@ -107,10 +110,10 @@ async fn systemd_is_told_of_readiness_reloads_and_the_new_main_process() {
     expect(&format!("MAINPID={}", rig.status().await["pid"])).await;
 }
 
-/// A successor that runs `first`, waits for the file `go`, and then serves.
-fn slow_successor(rig: &Rig, first: &str) -> String {
+/// A successor that waits for the file `go`, and then serves.
+fn slow_successor(rig: &Rig) -> String {
     let wait = "touch started; for i in $(seq 600); do [ -e go ] && break; sleep 0.05; done";
-    let script = format!("#!/bin/sh\n{first}\n{wait}\nexec {:?} \"$@\"\n", binary());
+    let script = format!("#!/bin/sh\n{wait}\nexec {:?} \"$@\"\n", binary());
     // By another process, since a file that this one has just written may still be open in a child of another test.
     rig.files.write("slow.txt", script);
     let install = ["-m", "755", "slow.txt", "slow"];
@@ -128,7 +131,7 @@ async fn successor_started(rig: &Rig) {
 async fn a_waiting_drain_outlives_a_handover() {
     let rig = Rig::with(2).start().await;
     let tunnel = rig.dial().tunnel(exec::EXEC).await;
-    let (home, slow) = (rig.backends.last("/exec").backend, slow_successor(&rig, ""));
+    let (home, slow) = (rig.backends.last("/exec").backend, slow_successor(&rig));
     let drain = ["drain", &rig.name_of(home), "--wait"];
     let (outcome, ()) = tokio::join!(rig.control(&drain), async {
         rig.wait_for(home, "draining").await;
@@ -148,7 +151,7 @@ async fn a_waiting_drain_outlives_a_handover() {
 #[tokio::test]
 async fn a_sighup_during_a_handover_reaches_the_new_process() {
     let rig = Rig::with(1).start().await;
-    let hand_over = ["handover", "--binary", &slow_successor(&rig, "")];
+    let hand_over = ["handover", "--binary", &slow_successor(&rig)];
     let (outcome, ()) = tokio::join!(rig.control(&hand_over), async {
         successor_started(&rig).await;
         rig.signal(Signal::HUP);
@@ -159,9 +162,11 @@ async fn a_sighup_during_a_handover_reaches_the_new_process() {
 }
 
 #[tokio::test]
-async fn sigterm_during_a_handover_fails_readyz_at_once_and_a_second_one_stops() {
-    let rig = Rig::with(1).start().await;
-    let slow = slow_successor(&rig, "trap 'exit' TERM; echo $$ > successor");
+async fn sigterm_during_a_handover_fails_readyz_at_once_and_a_second_one_stops_both() {
+    let port = Port::reserve("127.0.0.1:0");
+    let address = port.address;
+    let rig = Rig::with(1).set("listeners.api.address", address.to_string()).start().await;
+    let slow = slow_successor(&rig);
     let hand_over = ["handover", "--binary", &slow];
     tokio::join!(rig.control(&hand_over), async {
         successor_started(&rig).await;
@@ -170,7 +175,8 @@ async fn sigterm_during_a_handover_fails_readyz_at_once_and_a_second_one_stops()
         rig.signal(Signal::TERM);
         assert_eq!(rig.exited().await, 0);
         assert!(rig.records(&["handover failed"]).is_empty());
-        let successor = std::fs::read_to_string(rig.files.path("successor")).unwrap();
-        kill_process(Pid::from_raw(successor.trim().parse().unwrap()).unwrap(), Signal::TERM).unwrap();
+        rig.files.write("go", "");
+        until("the successor to give up", async || rig.log().contains("handing over has been stopped")).await;
+        until("the port to close", async || std::net::TcpStream::connect(address).is_err()).await;
     });
 }

@@ -73,7 +73,7 @@ async fn replays_watch_moves_and_handshake_failures_are_counted_and_outlive_a_re
         rig.backends.held().await.reply(Reply::shutting_down());
         rig.backends.held().await.reply(Reply::with(201, &[], ""));
     });
-    expect(&rig, &["apilb_replays_total"], 1.0).await;
+    expect(&rig, &["apilb_replays_total", r#"reason="shutting_down""#], 1.0).await;
     let (mut watch, home) = rig.watch(&client, PODS).await;
     rig.backends[home].kill();
     rig.assert_follows(&mut watch).await;

@@ -291,6 +291,7 @@ async fn what_a_healthy_backend_chose_is_passed_on() {
 async fn a_watch_that_a_backend_ends_as_it_shuts_down_moves_before_any_probe_tells() {
     let rig = Rig::with(2).rare_probes().start().await;
     let (mut watch, home) = rig.watch(&rig.client().await, PODS).await;
+    rig.assert_follows(&mut watch).await;
     rig.backends[home].behave(|backend| backend.readyz = Readyz::ShuttingDown);
     rig.backends[home].end_watches();
     until("that stream to end", async || rig.backends[home].watches() == 0).await;

@@ -288,7 +288,27 @@ impl Drop for Counted {
 async fn accept(socket: std::net::TcpListener, mock: Arc<Mock>, closed: watch::Receiver<bool>) {
     let listener = TcpListener::from_std(socket).unwrap();
     while let Ok((tcp, _)) = listener.accept().await {
-        tokio::spawn(serve(tcp, mock.clone(), closed.clone()));
+        let mut hang_up = HangUp(socket2::SockRef::from(&tcp).try_clone().ok());
+        let serving = serve(tcp, mock.clone(), closed.clone());
+        tokio::spawn(async move {
+            serving.await;
+            hang_up.disarm();
+        });
+    }
+}
+
+/// For a kill. A child that another test is spawning holds copies of our sockets, so a close alone may send nothing.
+struct HangUp(Option<Socket>);
+
+impl HangUp {
+    fn disarm(&mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|socket| drop(socket.shutdown(std::net::Shutdown::Both)));
     }
 }
 
