@@ -64,7 +64,7 @@ class Workload:
     bulk: bool = False
 
     def trial(self, rig: Rig, proxy: Proxy) -> list[float]:
-        with rig.backend(self.backend) as backend, rig.proxy(proxy, backend, bulk=self.bulk) as running:
+        with rig.backend(self.backend) as backend, rig.proxy(proxy, backend.port, bulk=self.bulk) as running:
             return [self.measure(rig, running)]
 
 

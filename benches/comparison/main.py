@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cost, scale, tools
+from . import cost, drain, scale, tools
 from .proxies import PROXIES
 from .rig import Rig
 
@@ -43,11 +43,13 @@ def main() -> int:
         for name in names:
             if name in scale.MEASUREMENTS:
                 scale.MEASUREMENTS[name](rig)
+            elif name == "drain":
+                drain.report(rig, options.watches or drain.SIZES)
         return 1 if rig.failures else 0
     return 1
 
 
-GROUPS = {"cost": list(cost.WORKLOADS), "scale": list(scale.MEASUREMENTS)}
+GROUPS = {"cost": list(cost.WORKLOADS), "scale": [*scale.MEASUREMENTS, "drain"]}
 
 
 def parse() -> argparse.Namespace:
@@ -61,12 +63,13 @@ def parse() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="a name or a group from the list below")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--quick", action="store_true", help="a tenth of the work, to see that it runs")
+    parser.add_argument("--watches", type=int, action="append", metavar="N", help="for drain; default: 10000, 100000")
     parser.add_argument("--only", action="append", choices=["apilb", "nginx", "haproxy"], help="may be repeated")
     parser.add_argument("--apilb", metavar="PATH", help="default: a release build of this checkout")
     parser.add_argument("--nginx", metavar="PATH", help="default: the one on PATH")
     parser.add_argument("--haproxy", metavar="PATH", help="default: the one on PATH")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - {*GROUPS, *cost.WORKLOADS, *scale.MEASUREMENTS}:
+    if unknown := set(options.workloads) - {*GROUPS, *GROUPS["cost"], *GROUPS["scale"]}:
         parser.error(f"no workload is named {' or '.join(sorted(unknown))}\n{listing}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

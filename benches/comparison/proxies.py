@@ -5,7 +5,7 @@ apilb runs with its defaults: identity, watch tracking, exec tracking and metric
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from .tools import Programs
 Command = list[str | Path]
 # What apilb and a Go apiserver choose. OpenSSL's default, AES-256, costs more.
 CIPHER = "TLS_AES_128_GCM_SHA256"
+APILB_CONFIG = "apilb.toml"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Setup:
     # Holds the certificates, and takes the configuration.
     folder: Path
     port: int
-    backend: int
+    backends: Sequence[int]
     workers: int
     # The most client connections. The peers size tables from it.
     connections: int
@@ -47,9 +48,10 @@ def apilb(setup: Setup, terminates: bool) -> Command:
     passthrough = 'mode = "passthrough"'
     text = f"""
 workers = {setup.workers}
+control_socket = "{setup.folder}/apilb.sock"
 
 [pools.api]
-backends = ["127.0.0.1:{setup.backend}"]
+backends = {[f"127.0.0.1:{port}" for port in setup.backends]}
 ca = "ca.crt"
 client_ca = "ca.crt"
 front_proxy = {{ cert = "front-proxy.crt", key = "front-proxy.key" }}
@@ -59,7 +61,7 @@ address = "127.0.0.1:{setup.port}"
 pool = "api"
 {terminate if terminates else passthrough}
 """
-    return [setup.programs.apilb, "run", "--config", setup.write("apilb.toml", text)]
+    return [setup.programs.apilb, "run", "--config", setup.write(APILB_CONFIG, text)]
 
 
 def nginx_http(setup: Setup) -> Command:
@@ -68,7 +70,7 @@ def nginx_http(setup: Setup) -> Command:
     http = f"""
   client_max_body_size 0; large_client_header_buffers 4 64k;
   map $http_upgrade $connection_upgrade {{ default Upgrade; '' ''; }}
-  upstream api {{ server 127.0.0.1:{setup.backend}; keepalive 256; keepalive_requests 100000000; }}
+  upstream api {{ server 127.0.0.1:{setup.backends[0]}; keepalive 256; keepalive_requests 100000000; }}
   server {{
     {nginx_listen(setup)}
     location / {{
@@ -87,7 +89,7 @@ def nginx_http(setup: Setup) -> Command:
 def nginx_tcp(setup: Setup) -> Command:
     module = setup.programs.nginx_stream_module
     stream = f"""stream {{
-  upstream api {{ least_conn; server 127.0.0.1:{setup.backend}; }}
+  upstream api {{ least_conn; server 127.0.0.1:{setup.backends[0]}; }}
   proxy_buffer_size {nginx_buffer(setup)};
   server {{ listen 127.0.0.1:{setup.port} backlog=4096; proxy_pass api; proxy_timeout 4h; }}
 }}"""
@@ -123,7 +125,7 @@ def nginx_listen(setup: Setup) -> str:
 
 
 def haproxy_http(setup: Setup, alpn: str, buffer: int) -> Command:
-    server = f"server api 127.0.0.1:{setup.backend} ssl verify required ca-file {setup.folder}/ca.crt"
+    server = f"server api 127.0.0.1:{setup.backends[0]} ssl verify required ca-file {setup.folder}/ca.crt"
     client_certificates = f"ca-file {setup.folder}/ca.crt verify optional"
     sections = f"""  mode http
   http-reuse always
@@ -148,7 +150,7 @@ def haproxy_tcp(setup: Setup) -> Command:
   balance leastconn
   option splice-auto
   option httpchk GET /readyz
-  server api 127.0.0.1:{setup.backend} check check-ssl verify required ca-file {setup.folder}/ca.crt inter 1s"""
+  server api 127.0.0.1:{setup.backends[0]} check check-ssl verify required ca-file {setup.folder}/ca.crt inter 1s"""
     return haproxy(setup, sections, buffer=65536)
 
 
@@ -170,8 +172,9 @@ defaults
     return [setup.programs.haproxy, "-db", "-f", setup.write("haproxy.cfg", text)]
 
 
+APILB = Proxy("apilb", "apilb", True, lambda setup: apilb(setup, terminates=True))
 PROXIES = [
-    Proxy("apilb", "apilb", True, lambda setup: apilb(setup, terminates=True)),
+    APILB,
     Proxy("nginx", "nginx", True, nginx_http),
     # Large buffers and HTTP/1.1 to the backend suit bulk; the default buffers and HTTP/2 suit many small streams.
     Proxy("HAProxy", "haproxy", True, lambda setup: haproxy_http(setup, "http/1.1", buffer=65536)),

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import math
 import os
 import re
@@ -21,9 +22,11 @@ from .tools import Programs
 
 SMALL, LARGE = "/api/v1/namespaces/default/configmaps/small", "/api/v1/pods"
 LARGE_MIB = 4
-STREAMS_JS = Path(__file__).with_name("streams.js")
+HERE = Path(__file__).parent
 # Seconds before any client gives up.
 PATIENCE = 300
+# Sends a script a line, and returns the numbers of its answer.
+Ask = Callable[[str], list[float]]
 
 
 class Unfinished(Exception):
@@ -44,14 +47,17 @@ class Server:
     pid: int
     port: int
 
-    def cpu_us(self) -> float:
-        threads = (stat for process in self._family() for stat in process.glob("task/*/schedstat"))
-        return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e3
+    def cpu_us(self, named: str = "") -> float:
+        """Of the threads whose name starts with `named`."""
+        threads = (thread for process in self._family for thread in process.glob("task/*"))
+        chosen = (thread for thread in threads if (thread / "comm").read_text().startswith(named))
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in chosen) / 1e3
 
     def memory_kib(self) -> float:
-        statuses = "".join((process / "status").read_text() for process in self._family())
+        statuses = "".join((process / "status").read_text() for process in self._family)
         return sum(map(int, re.findall(r"RssAnon:\s+(\d+)", statuses)))
 
+    @functools.cached_property
     def _family(self) -> list[Path]:
         family = []
         for stat in Path("/proc").glob("[0-9]*/stat"):
@@ -70,7 +76,7 @@ class Rig:
         self.cpus = sorted(os.sched_getaffinity(0))
         # HAProxy does not start if it could run out of descriptors, its pipes for splicing included.
         self.most_connections = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 500) * 2 // 5
-        self._log = folder / "servers.log"
+        self.log = folder / "servers.log"
         self._make_files()
 
     def medians(
@@ -84,12 +90,12 @@ class Rig:
         for number in range(1, self.rounds + 1):
             for proxy, result in zip(among, results):
                 print(f"{what}: {proxy.name}, round {number}", file=sys.stderr)
-                self._log.write_text("")
+                self.log.write_text("")
                 try:
                     result.append(trial(proxy))
                 except (Unfinished, subprocess.TimeoutExpired) as error:
                     print(
-                        f"error: {proxy.name} did not finish: {error}\n{self._log.read_text()[-1000:]}", file=sys.stderr
+                        f"error: {proxy.name} did not finish: {error}\n{self.log.read_text()[-1000:]}", file=sys.stderr
                     )
                     self.failures += 1
                     result.append(())
@@ -97,8 +103,8 @@ class Rig:
 
     @contextlib.contextmanager
     def backend(self, kind: Backend, event_seconds: float = 0.2) -> Iterator[Server]:
-        setup = Setup(self.programs, self.folder, free_port(), backend=0, workers=1, connections=4000)
-        command: Command = ["node", STREAMS_JS, self.folder, str(setup.port), "serve", str(event_seconds)]
+        setup = Setup(self.programs, self.folder, free_port(), backends=[], workers=1, connections=4000)
+        command: Command = ["node", HERE / "streams.js", self.folder, str(setup.port), "serve", str(event_seconds)]
         if kind is Backend.FILES:
             server = f"""
   default_type application/json;
@@ -116,21 +122,21 @@ class Rig:
     def proxy(
         self,
         proxy: Proxy,
-        backend: Server,
+        *backends: int,
         workers: int = 1,
         pinned: bool = True,
         connections: int = 7000,
         bulk: bool = False,
     ) -> Iterator[Server]:
         connections = min(connections, self.most_connections)
-        setup = Setup(self.programs, self.folder, free_port(), backend.port, workers, connections, bulk)
+        setup = Setup(self.programs, self.folder, free_port(), backends, workers, connections, bulk)
         with self._serving(proxy.command(setup), self.cpus[-1:] if pinned else self.cpus, setup.port) as running:
             time.sleep(0.5)  # Its first health check.
             yield running
 
     def h2load_command(self, server: Server, path: str, *options: str) -> Command:
         url = f"https://127.0.0.1:{server.port}{path}"
-        return pin(self.cpus[:-1], ["h2load", *options, "--header=authorization: Bearer bench", url])
+        return self.beside(["h2load", *options, "--header=authorization: Bearer bench", url])
 
     def h2load(self, server: Server, path: str, count: int, *options: str) -> None:
         command = self.h2load_command(server, path, f"--requests={count}", *options)
@@ -143,31 +149,44 @@ class Rig:
 
         Yields a function that has the client do its work, and returns how many units that was.
         """
-        command: Command = ["node", STREAMS_JS, self.folder, str(server.port), client, *map(str, numbers)]
+        with self.script("streams.js", server.port, client, *numbers) as ask:
+            yield lambda: ask("")[0]
+
+    @contextlib.contextmanager
+    def script(self, name: str, port: int, *arguments: str | float, nice: int = 0) -> Iterator[Ask]:
+        """Runs one of the Node.js scripts until it prints that it is ready, and ends it after the `with`."""
+        command: Command = ["nice", f"-n{nice}", "node", HERE / name, self.folder, str(port), *map(str, arguments)]
         pipe = subprocess.PIPE
-        with subprocess.Popen(pin(self.cpus[:-1], command), stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process:
+        with (
+            self.log.open("a") as log,
+            subprocess.Popen(self.beside(command), stdin=pipe, stdout=pipe, stderr=log, text=True) as process,
+        ):
 
-            def answer() -> float:
-                assert process.stdout and process.stderr
+            def answer() -> list[float]:
+                assert process.stdout
                 if not (line := process.stdout.readline()):
-                    raise Unfinished(process.stderr.read()[-1000:])
-                return float(line)
+                    raise Unfinished(f"{name} {arguments[0]} ended")
+                return [float(word) for word in line.split()]
 
-            def work() -> float:
+            def ask(line: str) -> list[float]:
                 with contextlib.suppress(BrokenPipeError):
                     assert process.stdin
-                    os.write(process.stdin.fileno(), b"\n")
+                    os.write(process.stdin.fileno(), f"{line}\n".encode())
                 return answer()
 
             try:
                 answer()
-                yield work
+                yield ask
             finally:
                 process.kill()
 
+    def beside(self, command: Command) -> Command:
+        """Keeps a command off the load balancer's core."""
+        return pin(self.cpus[:-1], command)
+
     @contextlib.contextmanager
     def _serving(self, command: Command, cpus: list[int], port: int) -> Iterator[Server]:
-        with self._log.open("a") as log:
+        with self.log.open("a") as log:
             process = subprocess.Popen(pin(cpus, command), stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 30

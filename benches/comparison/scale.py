@@ -33,7 +33,7 @@ def latency(rig: Rig) -> None:
     """Each trial takes the same percentiles straight from the backend, and subtracts them."""
 
     def trial(beside_bulk: bool, proxy: Proxy) -> list[float]:
-        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend) as running:
+        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend.port) as running:
             direct, proxied = (percentiles(rig, server, beside_bulk) for server in (backend, running))
         return [*direct, *(through - without for through, without in zip(proxied, direct))]
 
@@ -79,7 +79,7 @@ def echo(rig: Rig) -> None:
     seconds = 2 / rig.shrink
 
     def trial(count: int, proxy: Proxy) -> list[float]:
-        with rig.backend(Backend.STREAMS) as backend, rig.proxy(proxy, backend) as running:
+        with rig.backend(Backend.STREAMS) as backend, rig.proxy(proxy, backend.port) as running:
             with rig.streams(running, "echo", count, seconds) as work:
                 before = running.cpu_us()
                 trips = work()
@@ -95,7 +95,10 @@ def workers(rig: Rig) -> None:
 
     def trial(count: int, proxy: Proxy) -> list[float]:
         requests, options = 100_000 // rig.shrink, ("--clients=32", "--max-concurrent-streams=4")
-        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend, count, pinned=False) as running:
+        with (
+            rig.backend(Backend.FILES) as backend,
+            rig.proxy(proxy, backend.port, workers=count, pinned=False) as running,
+        ):
             rig.h2load(running, SMALL, requests // 10, *options)
             before, began = running.cpu_us(), time.monotonic()
             rig.h2load(running, SMALL, requests, *options)
@@ -111,7 +114,7 @@ def streams(rig: Rig) -> None:
 
     def trial(client: str, count: int, proxy: Proxy) -> list[float]:
         with rig.backend(Backend.STREAMS, event_seconds=1) as backend:
-            with rig.proxy(proxy, backend, connections=MANY + 2000) as running:
+            with rig.proxy(proxy, backend.port, connections=MANY + 2000) as running:
                 memory, before = running.memory_kib(), running.cpu_us()
                 with rig.streams(running, client, count, 3) as work:
                     opened = running.cpu_us()
@@ -133,7 +136,7 @@ def burst(rig: Rig) -> None:
     def trial(proxy: Proxy) -> list[float]:
         with (
             rig.backend(Backend.STREAMS, event_seconds=1) as backend,
-            rig.proxy(proxy, backend, connections=MANY) as running,
+            rig.proxy(proxy, backend.port, connections=MANY) as running,
         ):
             kib = [running.memory_kib()]
             for _ in range(2):
