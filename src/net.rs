@@ -4,6 +4,7 @@ mod batch;
 pub(crate) mod body;
 mod buffer;
 pub(crate) mod descriptors;
+mod published;
 mod registry;
 pub(crate) mod relay;
 pub(crate) mod sender;
@@ -13,6 +14,7 @@ mod task;
 
 pub(crate) use batch::BatchedWriter;
 pub(crate) use buffer::{BLOCK, Buffer, free_spare_blocks};
+pub(crate) use published::Published;
 pub(crate) use registry::{Registered, Registration, Registry};
 pub(crate) use socket::{DownstreamTls, Socket, UpstreamTls, keep_alive, linger, peer_has_closed};
 pub(crate) use splice::close_spare_pipes;

@@ -40,6 +40,6 @@ pub(crate) use pool::Pool;
 pub(crate) use protection::{CostlyRead, Measured, Rejected};
 pub(crate) use resolve::resolve;
 pub(crate) use search_budget::SearchKey;
-pub(crate) use stream::{CutReason, Mobility, StreamCommand, StreamHandle, StreamInfo, Topic};
+pub(crate) use stream::{CutReason, Mobility, StreamCommand, StreamHandle, Topic};
 pub(crate) use tokens::TokenHash;
 pub(crate) use trust::{ClientCas, Trust};

@@ -2,20 +2,19 @@
 //!
 //! A command replaces one that was not yet taken, so the sender repeats it until it has been carried out.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use futures_util::task::AtomicWaker;
+use slab::Slab;
 
 use super::Guarded;
 
 /// `T` describes an entry, and `C` is a command to it.
 pub(crate) struct Registry<T, C>(Arc<Guarded<Entries<T, C>>>);
 
-/// By memory address, which is unique for as long as the entry is listed.
-type Entries<T, C> = BTreeMap<usize, Arc<Registered<T, C>>>;
+type Entries<T, C> = Slab<Arc<Registered<T, C>>>;
 
 /// An entry, as the sender of commands sees it.
 pub(crate) struct Registered<T, C> {
@@ -28,6 +27,7 @@ pub(crate) struct Registered<T, C> {
 /// An entry, as its own task sees it. Dropping this removes the entry.
 pub(crate) struct Registration<T, C> {
     registry: Registry<T, C>,
+    key: usize,
     entry: Arc<Registered<T, C>>,
 }
 
@@ -39,12 +39,20 @@ impl<T, C> Registry<T, C> {
             command: Guarded::new(None),
             waker: AtomicWaker::new(),
         });
-        self.0.lock().insert(Arc::as_ptr(&entry).addr(), entry.clone());
-        Registration { registry: Self(self.0.clone()), entry }
+        let key = self.0.lock().insert(entry.clone());
+        Registration { registry: Self(self.0.clone()), key, entry }
     }
 
     pub(crate) fn entries(&self) -> Vec<Arc<Registered<T, C>>> {
-        self.0.lock().values().cloned().collect()
+        self.0.lock().iter().map(|(_, entry)| entry.clone()).collect()
+    }
+
+    fn remove(&self, key: usize) {
+        let mut entries = self.0.lock();
+        entries.remove(key);
+        if entries.is_empty() {
+            *entries = Slab::new();
+        }
     }
 }
 
@@ -67,6 +75,13 @@ impl<T, C> Registration<T, C> {
         &self.entry.info
     }
 
+    /// Lists it in another registry instead.
+    pub(crate) fn transfer(&mut self, to: &Registry<T, C>) {
+        let key = to.0.lock().insert(self.entry.clone());
+        self.registry.remove(self.key);
+        (self.registry, self.key) = (Registry(to.0.clone()), key);
+    }
+
     /// To the task that polls this registration.
     pub(crate) fn send(&self, command: C) {
         self.entry.send(command);
@@ -87,6 +102,6 @@ impl<T, C> Drop for Registration<T, C> {
     fn drop(&mut self) {
         // The waker keeps its task's memory, and the sender of commands may hold the entry a while longer.
         self.entry.waker.take();
-        self.registry.0.lock().remove(&Arc::as_ptr(&self.entry).addr());
+        self.registry.remove(self.key);
     }
 }

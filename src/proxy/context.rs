@@ -22,7 +22,7 @@ use crate::k8s::version::MinorVersion;
 use crate::telemetry::access::{self, End};
 use crate::telemetry::clients::{self, Charge, OpenKind, OpenStream, Sampled, SamplingKey, Traffic};
 use crate::telemetry::{RequestResult, metrics};
-use crate::upstream::{Backend, InFlightGuard, StreamHandle, StreamInfo, Topic, WorkKind};
+use crate::upstream::{Backend, InFlightGuard, StreamHandle, Topic, WorkKind};
 use crate::who::Who;
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
@@ -231,11 +231,11 @@ impl RequestContext {
         matches!(*self.identity.borrow(), Some(Identity::Certificate(_)))
     }
 
-    /// Lists a long-lived request in its pool, under its client's name.
+    /// Lists a long-lived request on its backend, under its client's name.
     pub(crate) fn register_stream(&self, in_flight: InFlightGuard) -> StreamHandle {
         let user = self.identity.borrow().as_ref().and_then(Identity::user).map(|user| user.name.clone());
         let topic = Topic::of(self.info.group(), self.info.resource());
-        self.conn.pool.register(StreamInfo::new(&in_flight, self.conn.info.peer, user, topic), in_flight)
+        StreamHandle::new(in_flight, self.conn.info.peer, user, topic)
     }
 
     fn write_access_log(&self) {

@@ -420,15 +420,19 @@ fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup
         pool.set_drained(target, drained);
     }
     let mut counts = BTreeMap::<_, usize>::new();
-    for info in pool.streams().iter().map(|stream| &stream.info) {
-        if let Some(client) = info.client
-            && backends.iter().any(|backend| backend.id == info.backend())
-        {
-            *counts.entry((info.kind, client.ip(), info.user.as_deref().map(str::to_owned))).or_default() += 1;
+    for stream in backends.iter().flat_map(|backend| backend.streams()) {
+        let info = &stream.info;
+        if let Some(client) = info.client {
+            *counts.entry((info.kind, client.ip(), info.user.clone())).or_default() += 1;
         }
     }
-    let mut holders: Vec<_> =
-        counts.into_iter().map(|((kind, client, user), count)| ClientUsage { kind, client, user, count }).collect();
+    let holders = counts.into_iter().map(|((kind, client, user), count)| ClientUsage {
+        kind,
+        client,
+        user: user.as_deref().map(str::to_owned),
+        count,
+    });
+    let mut holders: Vec<_> = holders.collect();
     holders.sort_by_key(|client| std::cmp::Reverse(client.count));
     holders.truncate(MAX_LISTED_CLIENTS);
     Ok(BackendUsage {

@@ -12,9 +12,10 @@ use tokio::time::Instant;
 use super::latency::Latency;
 use super::outlier::Slowness;
 use super::sentinel::RestartSentinel;
+use super::stream::{RegisteredStream, StreamRegistry};
 use crate::config::HostPort;
 use crate::k8s::version::{MinorVersion, ServerVersion};
-use crate::net::Guarded;
+use crate::net::Published;
 use crate::telemetry::ResponseMetrics;
 
 /// How long `probe_now` waits. A silent backend is known after half of it.
@@ -32,7 +33,9 @@ pub(crate) struct Backend {
     /// Of each attempt to send it a request.
     pub responses: ResponseMetrics,
     pub latency: Latency,
-    pub(super) status: Guarded<BackendStatus>,
+    pub(super) status: Published<BackendStatus>,
+    /// Its long-lived work, and its pooled connections.
+    pub(super) registry: StreamRegistry,
     in_flight: [AtomicUsize; WorkKind::ALL.len()],
     requests: AtomicU64,
     /// Its current weight in the smooth weighted round-robin.
@@ -156,7 +159,8 @@ impl Backend {
             address,
             responses: ResponseMetrics::default(),
             latency: Latency::default(),
-            status: Guarded::new(status),
+            status: Published::new(status),
+            registry: StreamRegistry::default(),
             in_flight: Default::default(),
             requests: AtomicU64::new(0),
             current_weight: AtomicI64::new(0),
@@ -168,27 +172,32 @@ impl Backend {
     }
 
     pub(crate) fn status(&self) -> BackendStatus {
-        self.status.lock().clone()
+        BackendStatus::clone(&self.status.load())
     }
 
     pub(crate) fn probed(&self) -> BackendState {
-        self.status.lock().probed
+        self.status.load().probed
     }
 
     pub(crate) fn is_in_service(&self) -> bool {
-        self.status.lock().is_in_service()
+        self.status.load().is_in_service()
     }
 
     pub(crate) fn api_version(&self) -> Option<MinorVersion> {
-        self.status.lock().api_version()
+        self.status.load().api_version()
     }
 
     pub(crate) fn accepts_front_proxy(&self) -> bool {
-        self.status.lock().verdict == FrontProxyVerdict::Accepted
+        self.status.load().verdict == FrontProxyVerdict::Accepted
     }
 
     pub(crate) fn open(&self, kind: WorkKind) -> usize {
         self.in_flight[kind as usize].load(Relaxed)
+    }
+
+    /// A copy, which takes time in proportion to their number.
+    pub(crate) fn streams(&self) -> Vec<RegisteredStream> {
+        self.registry.entries()
     }
 
     /// Everything long-lived.
@@ -233,15 +242,16 @@ impl Backend {
 
     /// It may have restarted, with other flags: no certificate user goes there until it is checked again.
     pub(super) fn discard_verdict(&self) {
-        self.status.lock().discard_verdict();
+        self.status.edit().discard_verdict();
         self.request_check();
     }
 
     /// For a new connection that will carry certificate users: it may lead to a process that was never checked.
     pub(super) fn discard_verdict_if_restarted(&self) {
-        let mut status = self.status.lock();
+        let mut status = self.status.edit();
         if status.sentinel.as_deref().is_some_and(RestartSentinel::has_closed) {
             status.discard_verdict();
+            drop(status);
             self.request_check();
         }
     }

@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
 
 use super::backend::{Backend, BackendId, BackendState, FrontProxyVerdict, InFlightGuard, WorkKind};
 use super::pool::Pool;
@@ -54,10 +55,7 @@ enum Preference {
 impl Pool {
     /// When no backend is ready, the others are tried, since the probes may be what is broken.
     pub(crate) fn pick(&self, kind: WorkKind, hints: &PickHints) -> Option<InFlightGuard> {
-        let backends = self.backends.lock();
-        let (backend, rank, among) = choose(&backends, kind, hints, |_| true)?;
-        tracing::debug!(backend = %backend.address, why = rank.reason(kind, hints), among, "backend picked");
-        Some(InFlightGuard::new(backend.clone(), kind))
+        self.pick_among(kind, hints, |_| true)
     }
 
     /// The same, if one of the fittest backends has room. A less fit one is not taken for having room.
@@ -67,23 +65,33 @@ impl Pool {
         hints: &PickHints,
         has_room: impl Fn(BackendId) -> bool,
     ) -> Option<InFlightGuard> {
-        choose(&self.backends.lock(), kind, hints, has_room)
-            .map(|(backend, ..)| InFlightGuard::new(backend.clone(), kind))
+        let _turn = (kind != WorkKind::Request).then(|| self.placing.lock());
+        loop {
+            let backends = self.backends.load();
+            let (backend, rank, among) = choose(&backends, kind, hints, &has_room)?;
+            let in_flight = InFlightGuard::new(backend.clone(), kind);
+            // A drain marks the backend and then counts its work. So either it counts this, or this sees its mark.
+            fence(SeqCst);
+            if !backend.status.load().is_withdrawn() {
+                tracing::debug!(backend = %backend.address, why = rank.reason(kind, hints), among, "backend picked");
+                return Some(in_flight);
+            }
+        }
     }
 
     pub(crate) fn has_candidate(&self, hints: &PickHints) -> bool {
-        self.backends.lock().iter().any(|backend| Candidate::new(backend, hints).is_some())
+        self.backends.load().iter().any(|backend| Candidate::new(backend, hints).is_some())
     }
 
     /// The ready backends that a watch could move to. First comes the one that a new watch would get, and then the
     /// longest ready, which have the longest history.
     pub(crate) fn watch_targets(&self, hints: &PickHints) -> Vec<Arc<Backend>> {
-        let backends = self.backends.lock();
+        let backends = self.backends.load();
         let first = choose(&backends, WorkKind::Watch, hints, |_| true).map(|(backend, ..)| backend.id);
         let mut ready = candidates(&backends, hints);
         ready.retain(|candidate| candidate.rank.state == BackendState::Ready);
         ready.sort_by_cached_key(|Candidate { backend, rank, .. }| {
-            (Some(backend.id) != first, rank.backup, rank.is_spared, rank.version, backend.status.lock().since)
+            (Some(backend.id) != first, rank.backup, rank.is_spared, rank.version, backend.status.load().since)
         });
         ready.into_iter().map(|candidate| candidate.backend.clone()).collect()
     }
@@ -105,7 +113,7 @@ fn choose<'a>(
     }
     let winner = round_robin(&candidates)?;
     if winner.is_on_trial {
-        winner.backend.status.lock().wants_trial = false;
+        winner.backend.status.edit().wants_trial = false;
     }
     Some((winner.backend, best, among))
 }
@@ -121,7 +129,7 @@ fn candidates<'a>(backends: &'a [Arc<Backend>], hints: &PickHints) -> Vec<Candid
 
 impl<'a> Candidate<'a> {
     fn new(backend: &'a Arc<Backend>, hints: &PickHints) -> Option<Self> {
-        let status = backend.status.lock();
+        let status = backend.status.load();
         let unfit = status.is_withdrawn() || hints.certified && status.verdict != FrontProxyVerdict::Accepted;
         if unfit || !status.is_verified() || hints.excluded.contains(&backend.id) {
             return None;

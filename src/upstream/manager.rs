@@ -84,7 +84,7 @@ async fn reconcile(pool: Arc<Pool>) {
 
 /// Starts the tasks of new backends, and forgets removed ones that are empty.
 fn start_monitors(pool: &Arc<Pool>, monitors: &mut HashMap<BackendId, [Task; 3]>) {
-    pool.backends.lock().retain(|backend| backend.status.lock().removed.is_none() || !backend.is_empty());
+    pool.backends.edit().retain(|backend| backend.status.load().removed.is_none() || !backend.is_empty());
     let backends = pool.backends();
     monitors.retain(|id, _| backends.iter().any(|backend| backend.id == *id));
     for backend in backends {

@@ -10,17 +10,17 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::backend::{Backend, BackendId, BackendState, BackendStatus, InFlightGuard, Verification};
+use super::backend::{Backend, BackendId, BackendState, BackendStatus, Verification};
 use super::discovery::{self, DiscoveryReport};
 use super::protection::Gate;
 use super::resolve::Addresses;
 use super::search_budget::SearchBudget;
 use super::settings::PoolSettings;
-use super::stream::{RegisteredStream, StreamHandle, StreamInfo, StreamRegistry};
+use super::stream::RegisteredStream;
 use super::tokens::ProvenTokens;
 use super::trust::Trust;
 use crate::config::{self, HostPort, Timeouts};
-use crate::net::Guarded;
+use crate::net::{Guarded, Published};
 use crate::telemetry::{DurationHistogram, ResponseMetrics};
 use crate::tls::Roots;
 
@@ -42,16 +42,17 @@ pub(crate) struct Pool {
     trust: ArcSwap<Trust>,
     /// Rises whenever `settings` or `trust` changes.
     revision: AtomicU64,
-    /// Removed backends stay until they are empty. The lock also makes a choice and its count one step.
-    pub(super) backends: Guarded<Vec<Arc<Backend>>>,
-    pub(super) registry: StreamRegistry,
+    /// Removed backends stay until they are empty.
+    pub(super) backends: Published<Vec<Arc<Backend>>>,
+    /// Makes the choice of the backend with the fewest streams, and its count, one step.
+    pub(super) placing: Guarded<()>,
     /// Told of each change of a backend's status.
     pub(super) changed: Notify,
     /// What the front-proxy check has warned of, so that it does so once.
     pub(super) warned: Guarded<HashSet<String>>,
     /// The latest check showed that an apiserver ignores `X-Remote-Uid`.
     pub(super) ignores_uid: AtomicBool,
-    /// Locked before `backends`.
+    /// Locked before `placing`.
     pub(super) gate: Guarded<Gate>,
     /// How many more cheap requests the gate wants timed.
     pub(super) samples_wanted: AtomicU32,
@@ -114,8 +115,8 @@ impl Pool {
             settings: ArcSwap::from_pointee(PoolSettings::new(config, timeouts, Vec::new(), None)),
             trust: ArcSwap::default(),
             revision: AtomicU64::new(0),
-            backends: Guarded::default(),
-            registry: StreamRegistry::default(),
+            backends: Published::default(),
+            placing: Guarded::default(),
             changed: Notify::new(),
             warned: Guarded::default(),
             ignores_uid: AtomicBool::new(false),
@@ -157,7 +158,7 @@ impl Pool {
 
     /// Reads again what the apiservers believe, at most once a second.
     pub(crate) fn request_checks(&self) {
-        self.backends.lock().iter().for_each(|backend| backend.request_check());
+        self.backends.load().iter().for_each(|backend| backend.request_check());
     }
 
     /// For a pool that is no longer in the configuration.
@@ -247,7 +248,7 @@ impl Pool {
             current.insert(backend.id);
             backends.extend(known.is_none().then_some(backend));
         }
-        *self.backends.lock() = backends.clone();
+        *self.backends.edit() = backends.clone();
         for backend in backends.iter().filter(|backend| !current.contains(&backend.id)) {
             self.update(backend, |status| status.removed = status.removed.or(Some(Instant::now())));
         }
@@ -256,12 +257,12 @@ impl Pool {
 
     /// The one way to change a status, so that each change of state is logged and announced.
     pub(super) fn update(&self, backend: &Backend, change: impl FnOnce(&mut BackendStatus)) {
-        let left = backend.status.lock().left;
-        let others_stayed = self.backends.lock().iter().any(|other| {
-            let other = other.status.lock();
+        let left = backend.status.load().left;
+        let others_stayed = self.backends.load().iter().any(|other| {
+            let other = other.status.load();
             other.is_in_service() && (left.is_some_and(|left| other.since < left) || other.since.elapsed() > SAME_START)
         });
-        let mut status = backend.status.lock();
+        let mut status = backend.status.edit();
         let (state, probed, verdict) = (status.state(), status.probed, status.verdict.clone());
         let process = status.process_since;
         change(&mut status);
@@ -286,24 +287,20 @@ impl Pool {
     }
 
     pub(crate) fn backends(&self) -> Vec<Arc<Backend>> {
-        self.backends.lock().clone()
+        self.backends.load().to_vec()
     }
 
     pub(crate) fn backend(&self, id: BackendId) -> Option<Arc<Backend>> {
-        self.backends.lock().iter().find(|backend| backend.id == id).cloned()
+        self.backends.load().iter().find(|backend| backend.id == id).cloned()
     }
 
-    /// Lists a long-lived piece of work, so that the control thread can move or end it.
-    pub(crate) fn register(&self, info: StreamInfo, in_flight: InFlightGuard) -> StreamHandle {
-        StreamHandle::new(&self.registry, in_flight, info)
-    }
-
+    /// One that moves meanwhile may be missing, or there twice.
     pub(crate) fn streams(&self) -> Vec<RegisteredStream> {
-        self.registry.entries()
+        self.backends.load().iter().flat_map(|backend| backend.streams()).collect()
     }
 
     pub(crate) fn has_backend_in_service(&self) -> bool {
-        self.backends.lock().iter().any(|backend| backend.is_in_service())
+        self.backends.load().iter().any(|backend| backend.is_in_service())
     }
 
     /// Waits for a condition on the backends' statuses.
@@ -317,9 +314,9 @@ impl Pool {
         }
     }
 
-    /// Waits until this backend is silent while another is ready. When none is, the probes may be what is broken.
-    pub(crate) async fn wait_until_lost(&self, backend: &Backend) {
-        self.wait_until(|| backend.probed() == BackendState::Unreachable && self.has_backend_in_service()).await;
+    /// Whether this backend is silent while another is ready. When none is, the probes may be what is broken.
+    pub(super) fn has_lost(&self, backend: &Backend) -> bool {
+        backend.probed() == BackendState::Unreachable && self.has_backend_in_service()
     }
 
     /// How long a watch that has lost its backend waits for its turn to move.

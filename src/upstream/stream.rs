@@ -1,4 +1,4 @@
-//! A pool's open streams, as the control thread sees them, and the commands by which it moves or ends them.
+//! A backend's open streams, as the control thread sees them, and the commands by which it moves or ends them.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
@@ -50,7 +50,7 @@ pub(crate) enum Mobility {
     Always,
 }
 
-/// An entry in a pool's registry: a client's stream, or a pooled connection.
+/// An entry in a backend's registry: a client's stream, or a pooled connection.
 pub(crate) struct StreamInfo {
     /// `Request` stands for a pooled connection, which has no client of its own.
     pub kind: WorkKind,
@@ -70,7 +70,7 @@ pub(crate) struct Placement {
     pub told_to_go: Option<(BackendId, Instant)>,
 }
 
-/// Keeps a long-lived piece of work counted on its backend and listed in its pool's registry.
+/// Keeps a long-lived piece of work counted on its backend and listed there, so that the control thread can move or end it.
 pub(crate) struct StreamHandle {
     in_flight: InFlightGuard,
     registration: Registration<StreamInfo, StreamCommand>,
@@ -83,10 +83,6 @@ impl Topic {
 }
 
 impl StreamInfo {
-    pub(crate) fn new(in_flight: &InFlightGuard, client: SocketAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
-        Self { kind: in_flight.kind(), client: Some(client), user, topic, ..Self::pooled(in_flight.backend()) }
-    }
-
     pub(super) fn pooled(backend: &Backend) -> Self {
         let placement =
             Placement { backend: backend.id, mobility: Mobility::Never, told_to_leave: None, told_to_go: None };
@@ -99,8 +95,10 @@ impl StreamInfo {
 }
 
 impl StreamHandle {
-    pub(super) fn new(registry: &StreamRegistry, in_flight: InFlightGuard, info: StreamInfo) -> Self {
-        Self { in_flight, registration: registry.register(info) }
+    pub(crate) fn new(in_flight: InFlightGuard, client: SocketAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
+        let (backend, kind) = (in_flight.backend(), in_flight.kind());
+        let info = StreamInfo { kind, client: Some(client), user, topic, ..StreamInfo::pooled(backend) };
+        Self { registration: backend.registry.register(info), in_flight }
     }
 
     pub(crate) fn backend(&self) -> &Arc<Backend> {
@@ -109,6 +107,7 @@ impl StreamHandle {
 
     /// For a stream that has moved.
     pub(crate) fn transfer(&mut self, in_flight: InFlightGuard) {
+        self.registration.transfer(&in_flight.backend().registry);
         let mut placement = self.registration.info().placement.lock();
         (placement.backend, placement.told_to_go) = (in_flight.backend().id, None);
         self.in_flight = in_flight;

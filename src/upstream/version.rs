@@ -34,7 +34,7 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
         let pause = match read(&settings, &target).await {
             VersionRead::Read(version) => {
                 tracing::debug!(backend = %backend.address, %version, "backend version");
-                backend.status.lock().version = Some(version);
+                backend.status.edit().version = Some(version);
                 ROUTINE_INTERVAL
             }
             VersionRead::Absent => ROUTINE_INTERVAL,
@@ -42,8 +42,8 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
         };
         drop(settings);
         retry = ROUTINE_INTERVAL.min(2 * retry);
-        if timeout(pause, pool.wait_until(|| backend.status.lock().process_since != process)).await.is_ok() {
-            (backend.status.lock().version, retry) = (None, FIRST_RETRY);
+        if timeout(pause, pool.wait_until(|| backend.status.load().process_since != process)).await.is_ok() {
+            (backend.status.edit().version, retry) = (None, FIRST_RETRY);
         }
     }
 }

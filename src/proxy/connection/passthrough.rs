@@ -24,7 +24,7 @@ use crate::telemetry::access::{self, End};
 use crate::telemetry::clients::OpenStream;
 use crate::telemetry::metrics::Replay;
 use crate::tls::ClientHello;
-use crate::upstream::{PickHints, Pool, StreamCommand, StreamHandle, StreamInfo, Topic, WorkKind, connection};
+use crate::upstream::{PickHints, Pool, StreamCommand, StreamHandle, Topic, WorkKind, connection};
 
 /// A connection that is being relayed. It is logged when dropped, since an eviction drops it at any point.
 struct PassthroughConn {
@@ -113,10 +113,7 @@ async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandl
         }
         let backend = in_flight.backend();
         let failure = match connection::passthrough(pool, backend, info.peer, info.local).await {
-            Ok(stream) => {
-                let listed = StreamInfo::new(&in_flight, info.peer, None, Topic::default());
-                return Some((stream, pool.register(listed, in_flight)));
-            }
+            Ok(stream) => return Some((stream, StreamHandle::new(in_flight, info.peer, None, Topic::default()))),
             Err(failure) => failure,
         };
         tracing::debug!(backend = %backend.address, %failure, "attempt failed");

@@ -66,7 +66,7 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
     if auth.key.certified && !backend.accepts_front_proxy() || !conn.is_current(&auth.binding) {
         return Err(Failure::NotTaken);
     }
-    let stalled = checkout.until_stalled();
+    let given_up = checkout.until_given_up(pool, backend);
     let sent = {
         let mut request = Request::new(call.body.reader());
         (*request.method_mut(), *request.uri_mut()) = (call.head.method.clone(), call.head.uri.clone());
@@ -77,8 +77,7 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         biased;
         response = sent => response,
         // Anything else waits until the connection is cut, in case the backend wakes up.
-        () = pool.wait_until_lost(backend), if info.is_plain_read() => Err(Failure::Silent),
-        () = stalled, if info.is_plain_read() => Err(Failure::Stalled),
+        failure = given_up, if info.is_plain_read() => Err(failure),
     };
     let response = response.map_err(|failure| match failure {
         Failure::Broken(_) if backend.probed() == BackendState::Unreachable => Failure::Silent,

@@ -71,6 +71,9 @@ struct ConnPool {
     dialers: Weak<Dialers>,
     http1: Rc<http1::IdleList>,
     http2: RefCell<Vec<Rc<http2::Http2Conn>>>,
+    /// Where in `http2` the search for a free slot starts, since hundreds may be full of watches. Each sweep resets it,
+    /// so that the first connections fill up and the last ones can close.
+    search_from: Cell<usize>,
     /// Held while an HTTP/2 connection is opened, since one serves all who wait for it. It holds the latest failure,
     /// which those who waited share.
     dialling: Arc<tokio::sync::Mutex<Option<(Instant, Failure)>>>,
@@ -101,9 +104,7 @@ pub(crate) fn try_checkout(pool: &Pool, backend: &Arc<Backend>, key: PoolKey) ->
     }
     match key.sharing {
         Sharing::Upgrade => None,
-        sharing if sharing.is_multiplexed() && !conn_pool.lacks_http2.get() => {
-            conn_pool.http2.borrow().iter().find_map(http2::Http2Conn::checkout).map(Checkout::Http2)
-        }
+        sharing if sharing.is_multiplexed() && !conn_pool.lacks_http2.get() => conn_pool.free_slot().map(Checkout::Http2),
         _ => conn_pool.http1.checkout().map(Checkout::Http1),
     }
 }
@@ -157,8 +158,9 @@ pub(crate) fn sweep() {
             let idle_timeout = if id.owner.is_some() { PRIVATE_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
             pool.http1.sweep(idle_timeout);
             pool.http2.borrow_mut().retain(|connection| connection.is_worth_keeping(idle_timeout));
+            pool.search_from.set(0);
             let is_unused = pool.http2.borrow().is_empty() && pool.http1.is_empty() && Rc::strong_count(pool) == 1;
-            let is_current = pool.backend.upgrade().is_some_and(|backend| !backend.status.lock().is_withdrawn());
+            let is_current = pool.backend.upgrade().is_some_and(|backend| !backend.status.load().is_withdrawn());
             is_current && pool.dialers.strong_count() > 0 && !(id.owner.is_some() && is_unused)
         });
     });
@@ -172,6 +174,7 @@ impl ConnPool {
                 dialers: Arc::downgrade(&settings.dialers),
                 http1: Rc::default(),
                 http2: RefCell::default(),
+                search_from: Cell::new(0),
                 dialling: Arc::default(),
                 lacks_http2: Cell::new(false),
                 last_connected: Cell::new(None),
@@ -188,9 +191,18 @@ impl ConnPool {
         })
     }
 
+    fn free_slot(&self) -> Option<http2::StreamSlot> {
+        let (connections, start) = (self.http2.borrow(), self.search_from.get());
+        (start..connections.len()).chain(0..start).find_map(|index| {
+            let slot = connections.get(index)?.checkout()?;
+            self.search_from.set(index);
+            Some(slot)
+        })
+    }
+
     async fn dial(
         &self,
-        pool: &Pool,
+        pool: &Arc<Pool>,
         settings: &PoolSettings,
         backend: &Arc<Backend>,
         dialer: &Dialer,
@@ -221,7 +233,7 @@ impl ConnPool {
             connection.checkout().map(Checkout::Http2).ok_or(Failure::NotTaken)
         } else {
             let idle_list = (key.sharing != Sharing::Upgrade).then_some(&self.http1);
-            let started = http1::Http1Conn::start(pool, backend, stream, idle_list).await;
+            let started = http1::Http1Conn::start(backend, stream, idle_list).await;
             started.map(Checkout::Http1).map_err(|error| explain(&error))
         }
     }
@@ -243,13 +255,20 @@ impl Checkout {
         Ok(response.map(|body| UpstreamBody { body, _upload: upload, checkout: self }))
     }
 
-    /// Ready when the connection is found to have stopped moving. HTTP/1.1 has no ping to tell that by.
-    pub(crate) fn until_stalled(&self) -> impl Future<Output = ()> + use<> {
+    /// Ready when the backend is lost, or the connection has stopped moving. HTTP/1.1 has no ping to tell the latter by.
+    pub(crate) fn until_given_up<'a>(
+        &self,
+        pool: &'a Pool,
+        backend: &'a Backend,
+    ) -> impl Future<Output = Failure> + use<'a> {
         let stall = if let Self::Http2(slot) = self { Some(slot.stall()) } else { None };
         async move {
             match stall {
-                Some(stall) => stall.until_found().await,
-                None => std::future::pending().await,
+                Some(stall) => stall.until_given_up(pool, backend).await,
+                None => {
+                    pool.wait_until(|| pool.has_lost(backend)).await;
+                    Failure::Silent
+                }
             }
         }
     }

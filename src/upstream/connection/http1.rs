@@ -18,7 +18,6 @@ use crate::failure::Failure;
 use crate::net::UpstreamTls;
 use crate::net::body::{BodySource, HyperBody, InboundBody};
 use crate::upstream::backend::Backend;
-use crate::upstream::pool::Pool;
 use crate::upstream::stream::StreamInfo;
 
 /// Beyond these, a burst's connections are closed when their requests end.
@@ -38,7 +37,6 @@ pub(crate) struct IdleList(RefCell<Vec<(Instant, RequestSender)>>);
 
 impl Http1Conn {
     pub(super) async fn start(
-        pool: &Pool,
         backend: &Backend,
         stream: UpstreamTls,
         idle_list: Option<&Rc<IdleList>>,
@@ -49,7 +47,7 @@ impl Http1Conn {
             .max_buf_size(MAX_RESPONSE_HEAD)
             .handshake(TokioIo::new(stream))
             .await?;
-        let registration = pool.registry.register(StreamInfo::pooled(backend));
+        let registration = backend.registry.register(StreamInfo::pooled(backend));
         tokio::task::spawn_local(async move {
             let mut connection = pin!(connection.with_upgrades());
             // Errors reach the request that they concern.

@@ -53,7 +53,7 @@ pub(crate) struct StreamSlot {
 
 impl Http2Conn {
     pub(super) async fn start(
-        pool: &Pool,
+        pool: &Arc<Pool>,
         backend: &Arc<Backend>,
         stream: UpstreamTls,
         is_shared: bool,
@@ -83,16 +83,21 @@ impl Http2Conn {
             pong = pings.ping(Ping::opaque()) => { pong?; }
             ended = &mut driver => return Err(ended.err().unwrap_or(Reason::CONNECT_ERROR.into())),
         }
-        let (registration, backend) = (pool.registry.register(StreamInfo::pooled(backend)), backend.clone());
+        let registration = backend.registry.register(StreamInfo::pooled(backend));
+        let (pool, backend) = (pool.clone(), backend.clone());
         let stall = Rc::<Stall>::default();
         let supervisor = stall.clone();
+        // The driver has a task to itself, since each read and write polls all that shares it.
+        let mut driver = tokio::task::spawn_local(driver);
         tokio::task::spawn_local(async move {
             tokio::select! {
                 biased;
-                _ = driver => {}
+                _ = &mut driver => {}
                 _ = poll_fn(|cx| registration.poll_command(cx)) => {}
                 () = supervisor.supervise(pings, &backend, || reads.take_has_read()) => {}
+                () = supervisor.follow(&pool) => {}
             }
+            driver.abort();
             backend.request_probe();
         });
         Ok(Rc::new(Self {

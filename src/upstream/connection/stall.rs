@@ -10,7 +10,9 @@ use h2::{Ping, PingPong};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use crate::failure::Failure;
 use crate::upstream::backend::{Backend, BackendState};
+use crate::upstream::pool::Pool;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// Of silence, until it is pinged.
@@ -23,7 +25,8 @@ const CLOSE_AFTER: Duration = Duration::from_secs(6);
 #[derive(Default)]
 pub(crate) struct Stall {
     is_stalled: Cell<bool>,
-    found: Notify,
+    /// Told when it stalls, and when a status in its pool changes. Only one worker uses it, unlike the pool's own.
+    changed: Notify,
 }
 
 impl Stall {
@@ -31,10 +34,26 @@ impl Stall {
         self.is_stalled.get()
     }
 
-    pub(crate) async fn until_found(&self) {
-        if !self.is_stalled() {
-            self.found.notified().await;
+    /// Returns when a read had better go elsewhere, with the reason.
+    pub(super) async fn until_given_up(&self, pool: &Pool, backend: &Backend) -> Failure {
+        loop {
+            if pool.has_lost(backend) {
+                return Failure::Silent;
+            }
+            if self.is_stalled() {
+                return Failure::Stalled;
+            }
+            self.changed.notified().await;
         }
+    }
+
+    /// Never returns.
+    pub(super) async fn follow(&self, pool: &Pool) {
+        pool.wait_until(|| {
+            self.changed.notify_waiters();
+            false
+        })
+        .await;
     }
 
     /// Returns when the connection is to be closed. `has_read` says whether bytes have come since its last call.
@@ -80,7 +99,7 @@ impl Stall {
         let fix = "look for a firewall, NAT or load balancer on the way that loses connections";
         tracing::warn!(backend = %backend.address, fix, "a connection has stopped moving though its backend answers, and is retired");
         self.is_stalled.set(true);
-        self.found.notify_waiters();
+        self.changed.notify_waiters();
         sleep(CLOSE_AFTER).await;
         until_proved_well(backend).await;
     }

@@ -53,7 +53,7 @@ impl Pool {
             return Vec::new();
         }
         let usual = self.settings().config.health.interval;
-        let is_stale = |backend: &Backend| backend.status.lock().probed_at.elapsed() > usual;
+        let is_stale = |backend: &Backend| backend.status.load().probed_at.elapsed() > usual;
         let mut stale = self.backends();
         stale.retain(|backend| is_stale(backend) && !backend.status().is_withdrawn());
         stale.iter().for_each(|backend| backend.request_probe());

@@ -1,13 +1,15 @@
 //! Drains backends that are out of service: moves their watches and logs away, and closes what a lost backend holds.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::upstream::backend::{Backend, BackendState, BackendStatus, WorkKind};
+use crate::upstream::backend::{Backend, BackendId, BackendState, BackendStatus, WorkKind};
 use crate::upstream::pool::Pool;
-use crate::upstream::stream::{CutReason, Mobility, StreamCommand};
+use crate::upstream::stream::{CutReason, Mobility, RegisteredStream, StreamCommand};
 
 /// Longer than probes can be out of step, so that when all backends fail at once, that is known before any cut.
 const CUT_DELAY: Duration = Duration::from_millis(2500);
@@ -20,7 +22,12 @@ const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) struct Evacuator {
     /// Since when some backend has been in service.
     served_since: Option<Instant>,
+    /// Of the backends that are being emptied.
+    rounds: HashMap<BackendId, Round>,
 }
+
+/// The streams that are still to be told to leave, with the next one last.
+type Round = Vec<RegisteredStream>;
 
 impl Evacuator {
     pub(crate) fn tick(&mut self, pool: &Pool, backends: &[(BackendStatus, Arc<Backend>)]) {
@@ -30,7 +37,12 @@ impl Evacuator {
             let settings = pool.settings();
             (settings.timeouts.removed_backend, settings.config.move_watches)
         };
+        let mut earlier = std::mem::take(&mut self.rounds);
         for (status, backend) in backends {
+            let mut empty = |or_end| {
+                let round = earlier.remove(&backend.id).unwrap_or_default();
+                self.rounds.insert(backend.id, move_streams(backend, round, or_end));
+            };
             // After all have failed, they come back out of step too.
             let lasted = status.since.max(self.served_since.unwrap_or(status.since)).elapsed();
             let is_renamed =
@@ -38,51 +50,56 @@ impl Evacuator {
             let is_leaving = status.state() >= BackendState::Draining
                 || status.probed == BackendState::Unready && lasted >= UNREADY_TIMEOUT;
             if status.removed.is_some_and(|removed| removed.elapsed() >= removal_timeout) && !is_renamed() {
-                cut(pool, backend, CutReason::Removed);
+                cut(backend, CutReason::Removed);
             } else if !is_served {
                 // The probes may be what is broken, so only the operator's drain counts.
                 if status.drained {
-                    move_streams(pool, backend, true);
+                    empty(true);
                 }
             } else if status.probed == BackendState::Unreachable && lasted >= CUT_DELAY {
                 // Its connections are gone after the first time, unless a reader is too slow to be told.
                 if lasted < CUT_DELAY + REPEAT_INTERVAL || !backend.is_empty() {
-                    cut(pool, backend, CutReason::Silent);
+                    cut(backend, CutReason::Silent);
                 }
             } else if is_leaving && (moves_watches || status.drained) {
                 let or_end = status.drained || status.probed == BackendState::Draining && lasted >= CUT_DELAY;
-                move_streams(pool, backend, or_end);
+                empty(or_end);
             }
         }
     }
 }
 
-fn cut(pool: &Pool, backend: &Backend, reason: CutReason) {
-    for stream in pool.streams().iter().filter(|stream| stream.info.backend() == backend.id) {
-        stream.send(StreamCommand::Cut(backend.id, reason));
-    }
+fn cut(backend: &Backend, reason: CutReason) {
+    backend.streams().iter().for_each(|stream| stream.send(StreamCommand::Cut(backend.id, reason)));
 }
 
-/// Empties a backend of watches and logs within about two seconds, at up to 2,000 a second.
-fn move_streams(pool: &Pool, backend: &Backend, or_end: bool) {
+/// Empties a backend of watches and logs within about two seconds, at up to 2,000 a second. Returns what is left of
+/// the round. The backend's streams are listed once a round, so the work grows only with their number.
+fn move_streams(backend: &Backend, mut round: Round, or_end: bool) -> Round {
     let open = backend.open(WorkKind::Watch) + backend.open(WorkKind::Stream);
     if open == 0 {
-        return;
+        return Round::new();
     }
     let now = Instant::now();
-    let streams = pool.streams().into_iter();
-    let mut due: Vec<_> = streams
-        .filter_map(|stream| {
-            let placement = *stream.info.placement.lock();
-            // A watch that cannot move may have to end.
-            let listens = stream.info.kind == WorkKind::Watch || placement.mobility != Mobility::Never;
-            let is_due = placement.told_to_leave.is_none_or(|told| now - told >= REPEAT_INTERVAL);
-            (placement.backend == backend.id && listens && is_due).then_some((placement.told_to_leave, stream))
-        })
-        .collect();
-    due.sort_by_key(|(told, _)| *told);
-    for (_, stream) in due.iter().take((open / 10).clamp(20, 200)) {
+    if round.is_empty() {
+        round = due_to_leave(backend, now);
+    }
+    let still_there = std::iter::from_fn(|| round.pop()).filter(|stream| stream.info.backend() == backend.id);
+    for stream in still_there.take((open / 10).clamp(20, 200)) {
         stream.info.placement.lock().told_to_leave = Some(now);
         stream.send(StreamCommand::Leave { from: backend.id, or_end });
     }
+    round
+}
+
+fn due_to_leave(backend: &Backend, now: Instant) -> Round {
+    let mut due = backend.streams();
+    due.retain(|stream| {
+        let placement = stream.info.placement.lock();
+        // A watch that cannot move may have to end.
+        let listens = stream.info.kind == WorkKind::Watch || placement.mobility != Mobility::Never;
+        listens && placement.told_to_leave.is_none_or(|told| now - told >= REPEAT_INTERVAL)
+    });
+    due.sort_by_cached_key(|stream| Reverse(stream.info.placement.lock().told_to_leave));
+    due
 }

@@ -1,31 +1,35 @@
 //! Rebalances watches: after a backend has returned, evens out each resource's watches over the backends.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::RECONCILE_INTERVAL;
 use crate::k8s::version::MinorVersion;
 use crate::upstream::backend::{Backend, BackendId, BackendStatus};
 use crate::upstream::stream::{Mobility, RegisteredStream, StreamCommand, Topic};
 
 /// How long after a return watches are rebalanced.
 const WINDOW: Duration = Duration::from_secs(180);
-/// Before the first plan, and between plans.
-const PLAN_INTERVAL: Duration = Duration::from_millis(500);
+/// From a return to the first plan.
+const PLAN_DELAY: Duration = Duration::from_millis(500);
 /// A watch may need a side watch before it can move. Until then it counts as moved, so that no other is sent for it.
 const MOVE_TIMEOUT: Duration = Duration::from_secs(8);
 /// After a move that failed, other watches are tried first.
 const RETRY_DELAY: Duration = Duration::from_secs(16);
-/// A plan is for one second, which is this many ticks.
-const TICKS_PER_PLAN: usize = 10;
+/// A plan reads every watch. So it is made for one second, or for a tick for each `WATCHES_PER_TICK` watches if that is
+/// longer, but never for so long that its last moves would time out.
+const TICKS_PER_PLAN: RangeInclusive<usize> = 10..=50;
+const WATCHES_PER_TICK: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Rebalancer {
     queue: Vec<(RegisteredStream, BackendId)>,
     moves_per_tick: usize,
-    last_plan: Option<Instant>,
+    next_plan: Option<Instant>,
 }
 
 /// A watch as the plan sees it. Backends are indices into the shares.
@@ -49,18 +53,20 @@ impl Rebalancer {
         watches: impl FnOnce() -> Vec<RegisteredStream>,
     ) {
         let returned = backends.iter().filter_map(|(status, _)| status.returned).max();
-        let is_wanted = returned.is_some_and(|returned| (PLAN_INTERVAL..WINDOW).contains(&returned.elapsed()));
-        if is_wanted && self.queue.is_empty() && self.last_plan.is_none_or(|last| last.elapsed() >= PLAN_INTERVAL) {
-            self.last_plan = Some(Instant::now());
-            self.fill_queue(backends, watches());
+        let is_wanted = returned.is_some_and(|returned| (PLAN_DELAY..WINDOW).contains(&returned.elapsed()));
+        if is_wanted && self.queue.is_empty() && self.next_plan.is_none_or(|next| next <= Instant::now()) {
+            let watches = watches();
+            let ticks = (watches.len() / WATCHES_PER_TICK).clamp(*TICKS_PER_PLAN.start(), *TICKS_PER_PLAN.end());
+            self.next_plan = Some(Instant::now() + RECONCILE_INTERVAL * ticks as u32 / 2);
+            self.fill_queue(backends, watches, ticks);
         }
         let rest = self.queue.len().saturating_sub(self.moves_per_tick);
         self.queue.drain(rest..).for_each(|(watch, to)| watch.send(StreamCommand::Rebalance(to)));
     }
 
-    /// Plans the next second's moves: 40, or a fiftieth of all watches, but no more than 200. Any slower, and the next
+    /// Plans the moves of the next `ticks`. In a second: 40, or a fiftieth of all watches, but no more than 200. Any slower, and the next
     /// restart of a rolling one would find more watches to move.
-    fn fill_queue(&mut self, backends: &[(BackendStatus, Arc<Backend>)], watches: Vec<RegisteredStream>) {
+    fn fill_queue(&mut self, backends: &[(BackendStatus, Arc<Backend>)], watches: Vec<RegisteredStream>, ticks: usize) {
         let now = Instant::now();
         let mut ready: Vec<_> =
             backends.iter().filter(|(status, _)| status.is_in_service() && status.spared.is_none()).collect();
@@ -84,7 +90,7 @@ impl Rebalancer {
             .map(|(status, _)| BackendShare { weight: status.weight, version: status.api_version() })
             .collect();
         self.moves_per_tick = (watches.len() / 500).clamp(4, 20);
-        for (index, to) in plan(&placed, &shares, self.moves_per_tick * TICKS_PER_PLAN) {
+        for (index, to) in plan(&placed, &shares, self.moves_per_tick * ticks) {
             let to = ready[to].1.id;
             watches[index].info.placement.lock().told_to_go = Some((to, now));
             self.queue.push((watches[index].clone(), to));

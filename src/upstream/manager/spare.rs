@@ -15,12 +15,12 @@ pub(super) fn tick(detector: &mut OutlierDetector, pool: &Pool, backends: &[(Bac
         if status.is_in_service() && status.backup == uses_backups {
             readings.push((backend.id, backend.latency.read()));
         } else if status.spared.is_some() {
-            backend.status.lock().spared = None;
+            backend.status.edit().spared = None;
         }
     }
     for (id, change) in detector.tick(Instant::now(), &readings) {
         let Some(backend) = pool.backend(id) else { continue };
-        let (pool, mut status) = (&*pool.name, backend.status.lock());
+        let (pool, mut status) = (&*pool.name, backend.status.edit());
         status.wants_trial = change == OutlierChange::OfferTrial;
         match change {
             OutlierChange::Spare(slowness) => {
