@@ -1,4 +1,4 @@
-//! Long and large runs, which `cargo test` leaves out. docs/endurance.md has their commands and figures.
+//! Long and large runs, which `cargo test` leaves out. docs/testing.md has their commands.
 
 mod scale;
 mod soak;
