@@ -1,6 +1,7 @@
-"""The cost workloads: the load balancer's own CPU time for a unit of work, or its memory for an open stream."""
+"""The cost workloads: a load balancer's CPU time for a unit of work, its memory for a stream, or its client's wait."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +11,14 @@ from .rig import LARGE, LARGE_MIB, SMALL, Backend, Rig, Server, print_head, prin
 
 def request(rig: Rig, proxy: Server) -> float:
     return requests_cpu(rig, proxy, SMALL, 60_000 // rig.shrink, "--clients=32", "--max-concurrent-streams=4")
+
+
+def request_wait(rig: Rig, proxy: Server) -> float:
+    count = 10_000 // rig.shrink
+    rig.h2load(proxy, SMALL, count // 10)
+    began = time.monotonic()
+    rig.h2load(proxy, SMALL, count)
+    return (time.monotonic() - began) * 1e6 / count
 
 
 def large_list(rig: Rig, proxy: Server) -> float:
@@ -35,6 +44,12 @@ def watch_event(rig: Rig, proxy: Server) -> float:
 
 def echo(rig: Rig, proxy: Server) -> float:
     return streams_cpu(rig, proxy, "echo", 50, 2 / rig.shrink)
+
+
+def echo_wait(rig: Rig, proxy: Server) -> float:
+    count, seconds = 8, 2 / rig.shrink
+    with rig.streams(proxy, "echo", count, seconds) as work:
+        return count * seconds * 1e6 / work()
 
 
 def bulk(rig: Rig, proxy: Server) -> float:
@@ -70,28 +85,40 @@ class Workload:
 
 WORKLOADS = {
     "request": Workload("CPU µs a 2 KiB GET", Backend.FILES, request),
+    "request-wait": Workload("µs that a lone client waits for a GET", Backend.FILES, request_wait),
     "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list, bulk=True),
     "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake),
     "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, watch_event),
     "watch-memory": Workload("KiB an open watch", Backend.STREAMS, partial(memory, "watch", 2000)),
     "exec-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo),
+    "exec-wait": Workload("µs a round trip, with 8 busy execs", Backend.STREAMS, echo_wait),
     "exec-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, bulk=True),
     "exec-memory": Workload("KiB an idle exec", Backend.STREAMS, partial(memory, "hold", 1500)),
     "tcp-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo, terminates=False),
+    "tcp-wait": Workload("µs a round trip, with 8 busy execs", Backend.STREAMS, echo_wait, terminates=False),
     "tcp-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, terminates=False, bulk=True),
     "tcp-memory": Workload("KiB an idle connection", Backend.STREAMS, partial(memory, "hold", 1500), terminates=False),
 }
 
 
 def report(rig: Rig, names: list[str]) -> None:
-    columns = [proxy.name for proxy in rig.terminating]
-    print_head("Workload", "Unit", *columns, "apilb ÷ cheapest peer")
+    print_comparison_head(rig)
     for name in names:
         workload = WORKLOADS[name]
         among = rig.terminating if workload.terminates else rig.passthrough
-        medians = dict(zip((proxy.name for proxy in among), rig.medians(name, among, partial(workload.trial, rig))))
-        shown = {proxy: rounded(figures[0]) if figures else "failed" for proxy, figures in medians.items()}
-        ours, peers = medians.pop("apilb", None), list(medians.values())
-        # Without every peer's figure, the cheapest is not known.
-        ratio = f"{ours[0] / min(peers)[0]:.2f}" if ours and peers and all(peers) and min(peers)[0] > 0 else ""
-        print_row(name, workload.unit, *(shown.get(column, "") for column in columns), ratio)
+        print_comparison(among, {name: workload.unit}, rig.medians(name, among, partial(workload.trial, rig)))
+
+
+def print_comparison_head(rig: Rig) -> None:
+    print_head("Workload", "Unit", *(proxy.name for proxy in rig.terminating), "apilb ÷ best peer")
+
+
+def print_comparison(among: Sequence[Proxy], units: dict[str, str], medians: list[list[float]]) -> None:
+    """A row for each of a trial's figures, which `units` names in their order."""
+    for index, (name, unit) in enumerate(units.items()):
+        row = {proxy.name: figures[index] for proxy, figures in zip(among, medians) if figures}
+        shown = [rounded(row[proxy.name]) if proxy.name in row else "failed" for proxy in among]
+        ours = row.pop("apilb", None)
+        # Without every peer's figure, the best is not known.
+        best = min(row.values(), default=0) if all(medians) else 0
+        print_row(name, unit, *shown, f"{ours / best:.2f}" if ours and best > 0 else "")

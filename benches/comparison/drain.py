@@ -6,7 +6,7 @@ import time
 from dataclasses import astuple, dataclass, field, fields
 from functools import partial
 
-from .proxies import APILB, APILB_CONFIG, Proxy
+from .proxies import APILB_CONFIG, Proxy, lineup
 from .rig import PATIENCE, Ask, Rig, Server, Unfinished, free_port, print_head, print_row, rounded
 
 SIZES = [10_000, 100_000]
@@ -37,7 +37,9 @@ def report(rig: Rig, sizes: list[int]) -> None:
     broken: dict[int, list[int]] = {count: [] for count in counts}
     columns = []
     for count in counts:
-        [figures] = rig.medians(f"drain of {count:,}", [APILB], partial(trial, rig, count, broken[count]))
+        [figures] = rig.medians(
+            f"drain of {count:,}", lineup(rig.programs)[:1], partial(trial, rig, count, broken[count])
+        )
         columns.append(cells(figures, sum(broken[count])))
         rig.failures += any(broken[count])
     rows = [each.metadata["row"] for each in fields(Figures)]

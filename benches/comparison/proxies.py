@@ -7,9 +7,10 @@ apilb runs with its defaults: identity, watch tracking, exec tracking and metric
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from .tools import Programs
+from .tools import Peer, Programs
 
 Command = list[str | Path]
 # What apilb and a Go apiserver choose. OpenSSL's default, AES-256, costs more.
@@ -19,16 +20,18 @@ APILB_CONFIG = "apilb.toml"
 
 @dataclass(frozen=True)
 class Setup:
-    programs: Programs
     # Holds the certificates, and takes the configuration.
     folder: Path
     port: int
-    backends: Sequence[int]
+    # Addresses, with their ports.
+    backends: Sequence[str]
     workers: int
     # The most client connections. The peers size tables from it.
     connections: int
-    # The work is large transfers, for which nginx gets buffers that would cost it memory on many small streams.
+    # The work is large transfers, for which the peers get buffers that would cost them memory on many small streams.
     bulk: bool = False
+    # Clients have certificates, so the peers act as a front proxy, as apilb does by itself.
+    certificate_users: bool = False
 
     def write(self, name: str, text: str) -> Path:
         (self.folder / name).write_text(text)
@@ -43,7 +46,7 @@ class Proxy:
     command: Callable[[Setup], Command]
 
 
-def apilb(setup: Setup, terminates: bool) -> Command:
+def apilb(program: Path, terminates: bool, setup: Setup) -> Command:
     terminate = 'mode = "terminate"\ncertificates = [{ cert = "server.crt", key = "server.key" }]'
     passthrough = 'mode = "passthrough"'
     text = f"""
@@ -51,7 +54,7 @@ workers = {setup.workers}
 control_socket = "{setup.folder}/apilb.sock"
 
 [pools.api]
-backends = {[f"127.0.0.1:{port}" for port in setup.backends]}
+backends = {list(setup.backends)}
 ca = "ca.crt"
 client_ca = "ca.crt"
 front_proxy = {{ cert = "front-proxy.crt", key = "front-proxy.key" }}
@@ -61,18 +64,26 @@ address = "127.0.0.1:{setup.port}"
 pool = "api"
 {terminate if terminates else passthrough}
 """
-    return [setup.programs.apilb, "run", "--config", setup.write(APILB_CONFIG, text)]
+    return [program, "run", "--config", setup.write(APILB_CONFIG, text)]
 
 
-def nginx_http(setup: Setup) -> Command:
+def nginx_http(peer: Peer, setup: Setup) -> Command:
     buffer = nginx_buffer(setup)
+    names = """
+  map $ssl_client_s_dn $user { ~(^|,)CN=(?<name>[^,]+) $name; }
+  map $ssl_client_s_dn $group { ~(^|,)O=(?<name>[^,]+) $name; }"""
+    verify = f"ssl_client_certificate {setup.folder}/ca.crt; ssl_verify_client on;"
+    identity = f"""proxy_set_header X-Remote-User $user; proxy_set_header X-Remote-Group $group;
+      proxy_ssl_certificate {setup.folder}/front-proxy.crt; proxy_ssl_certificate_key {setup.folder}/front-proxy.key;"""
+    if not setup.certificate_users:
+        names = verify = identity = ""
     # Buffering would hold watch events back.
-    http = f"""
+    http = f"""{names}
   client_max_body_size 0; large_client_header_buffers 4 64k;
   map $http_upgrade $connection_upgrade {{ default Upgrade; '' ''; }}
-  upstream api {{ server 127.0.0.1:{setup.backends[0]}; keepalive 256; keepalive_requests 100000000; }}
+  upstream api {{ {nginx_servers(setup)} keepalive 256; keepalive_requests 100000000; }}
   server {{
-    {nginx_listen(setup)}
+    {nginx_listen(peer, setup)} {verify}
     location / {{
       proxy_pass https://api; proxy_http_version 1.1;
       proxy_buffering off; proxy_request_buffering off; proxy_buffer_size {buffer}; proxy_buffers 8 {buffer};
@@ -81,29 +92,34 @@ def nginx_http(setup: Setup) -> Command:
       proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $connection_upgrade;
       proxy_ssl_protocols TLSv1.2 TLSv1.3; proxy_ssl_conf_command Ciphersuites {CIPHER};
       proxy_ssl_verify on; proxy_ssl_trusted_certificate {setup.folder}/ca.crt; proxy_ssl_name kubernetes;
+      {identity}
     }}
   }}"""
-    return nginx(setup, "nginx-http", nginx_http_block(setup, http))
+    return nginx(peer, setup, "nginx-http", nginx_http_block(setup, http))
 
 
-def nginx_tcp(setup: Setup) -> Command:
-    module = setup.programs.nginx_stream_module
+def nginx_tcp(peer: Peer, setup: Setup) -> Command:
+    module = peer.stream_module
     stream = f"""stream {{
-  upstream api {{ least_conn; server 127.0.0.1:{setup.backends[0]}; }}
+  upstream api {{ least_conn; {nginx_servers(setup)} }}
   proxy_buffer_size {nginx_buffer(setup)};
   server {{ listen 127.0.0.1:{setup.port} backlog=4096; proxy_pass api; proxy_timeout 4h; }}
 }}"""
-    return nginx(setup, "nginx-tcp", stream, first=f"load_module {module};" if module else "")
+    return nginx(peer, setup, "nginx-tcp", stream, first=f"load_module {module};" if module else "")
 
 
-def nginx(setup: Setup, name: str, body: str, first: str = "") -> Command:
+def nginx(peer: Peer, setup: Setup, name: str, body: str, first: str = "") -> Command:
     text = f"""{first}
 daemon off; {"user nobody nogroup;" if os.geteuid() == 0 else ""} worker_processes {setup.workers};
 pid {setup.folder}/{name}.pid; error_log stderr;
 events {{ worker_connections {setup.connections * 5 // 2}; }}
 {body}
 """
-    return [setup.programs.nginx, "-e", "stderr", "-c", setup.write(f"{name}.conf", text)]
+    return [peer.path, "-e", "stderr", "-c", setup.write(f"{name}.conf", text)]
+
+
+def nginx_servers(setup: Setup) -> str:
+    return " ".join(f"server {address};" for address in setup.backends)
 
 
 def nginx_buffer(setup: Setup) -> str:
@@ -116,16 +132,22 @@ def nginx_http_block(setup: Setup, body: str) -> str:
     return f"http {{\n  access_log off; keepalive_requests 100000000;\n  {folders}{body}\n}}"
 
 
-def nginx_listen(setup: Setup) -> str:
-    http2 = "; http2 on" if setup.programs.nginx_version >= (1, 25, 1) else " http2"
+def nginx_listen(peer: Peer, setup: Setup) -> str:
+    http2 = "; http2 on" if peer.version >= (1, 25, 1) else " http2"
     spread = " reuseport" if setup.workers > 1 else ""
     return f"""listen 127.0.0.1:{setup.port} backlog=4096{spread} ssl{http2};
     ssl_protocols TLSv1.2 TLSv1.3; ssl_conf_command Ciphersuites {CIPHER};
     ssl_certificate {setup.folder}/server.crt; ssl_certificate_key {setup.folder}/server.key;"""
 
 
-def haproxy_http(setup: Setup, alpn: str, buffer: int) -> Command:
-    server = f"server api 127.0.0.1:{setup.backends[0]} ssl verify required ca-file {setup.folder}/ca.crt"
+def haproxy_http(peer: Peer, setup: Setup) -> Command:
+    # Large buffers and HTTP/1.1 to the backend suit bulk; the default buffers and HTTP/2 suit many small streams.
+    alpn, buffer = ("http/1.1", 65536) if setup.bulk else ("h2", 16384)
+    tls, identity = f"ssl verify required ca-file {setup.folder}/ca.crt", ""
+    if setup.certificate_users:
+        tls += f" crt {setup.folder}/front-proxy.pem"
+        identity = """http-request set-header X-Remote-User %[ssl_c_s_dn(CN)]
+  http-request set-header X-Remote-Group %[ssl_c_s_dn(O)]"""
     client_certificates = f"ca-file {setup.folder}/ca.crt verify optional"
     sections = f"""  mode http
   http-reuse always
@@ -133,28 +155,35 @@ frontend api
   bind 127.0.0.1:{setup.port} ssl crt {setup.folder}/server.pem alpn h2,http/1.1 {client_certificates}
   option forwardfor
   http-request del-header x-remote- -m beg
+  {identity}
   use_backend upgrades if {{ req.hdr(upgrade) -m found }}
   default_backend requests
 backend requests
-  option httpchk GET /readyz
-  {server} alpn {alpn} check check-ssl check-alpn http/1.1 inter 1s
+  option httpchk
+  http-check send meth GET uri /readyz hdr X-Remote-User health-check
+{haproxy_servers(setup, f"{tls} alpn {alpn} check check-ssl check-alpn http/1.1 inter 1s")}
 backend upgrades
-  {server} alpn http/1.1 track requests/api"""
-    return haproxy(setup, sections, buffer)
+{haproxy_servers(setup, f"{tls} alpn http/1.1 track requests/NAME")}"""
+    return haproxy(peer, setup, sections, buffer)
 
 
-def haproxy_tcp(setup: Setup) -> Command:
+def haproxy_tcp(peer: Peer, setup: Setup) -> Command:
     sections = f"""listen api
   mode tcp
   bind 127.0.0.1:{setup.port}
   balance leastconn
   option splice-auto
   option httpchk GET /readyz
-  server api 127.0.0.1:{setup.backends[0]} check check-ssl verify required ca-file {setup.folder}/ca.crt inter 1s"""
-    return haproxy(setup, sections, buffer=65536)
+{haproxy_servers(setup, f"check check-ssl verify required ca-file {setup.folder}/ca.crt inter 1s")}"""
+    return haproxy(peer, setup, sections, buffer=65536)
 
 
-def haproxy(setup: Setup, sections: str, buffer: int) -> Command:
+def haproxy_servers(setup: Setup, options: str) -> str:
+    """`/NAME` in the options stands for each server's own name."""
+    return "\n".join(f"  server {each} {each} {options.replace('/NAME', f'/{each}')}" for each in setup.backends)
+
+
+def haproxy(peer: Peer, setup: Setup, sections: str, buffer: int) -> Command:
     text = f"""global
   nbthread {setup.workers}
   maxconn {setup.connections}
@@ -169,17 +198,14 @@ defaults
   timeout server 4h
 {sections}
 """
-    return [setup.programs.haproxy, "-db", "-f", setup.write("haproxy.cfg", text)]
+    return [peer.path, "-db", "-f", setup.write("haproxy.cfg", text)]
 
 
-APILB = Proxy("apilb", "apilb", True, lambda setup: apilb(setup, terminates=True))
-PROXIES = [
-    APILB,
-    Proxy("nginx", "nginx", True, nginx_http),
-    # Large buffers and HTTP/1.1 to the backend suit bulk; the default buffers and HTTP/2 suit many small streams.
-    Proxy("HAProxy", "haproxy", True, lambda setup: haproxy_http(setup, "http/1.1", buffer=65536)),
-    Proxy("HAProxy h2", "haproxy", True, lambda setup: haproxy_http(setup, "h2", buffer=16384)),
-    Proxy("apilb", "apilb", False, lambda setup: apilb(setup, terminates=False)),
-    Proxy("nginx", "nginx", False, nginx_tcp),
-    Proxy("HAProxy", "haproxy", False, haproxy_tcp),
-]
+def lineup(programs: Programs) -> list[Proxy]:
+    """Each program, once terminating and once in passthrough."""
+    proxies = [Proxy("apilb", "apilb", mode, partial(apilb, programs.apilb, mode)) for mode in (True, False)]
+    commands = {"nginx": (nginx_http, nginx_tcp), "haproxy": (haproxy_http, haproxy_tcp)}
+    for peer in programs.peers:
+        for terminates, command in zip((True, False), commands[peer.program]):
+            proxies.append(Proxy(peer.name, peer.program, terminates, partial(command, peer)))
+    return proxies

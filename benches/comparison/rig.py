@@ -103,18 +103,20 @@ class Rig:
 
     @contextlib.contextmanager
     def backend(self, kind: Backend, event_seconds: float = 0.2) -> Iterator[Server]:
-        setup = Setup(self.programs, self.folder, free_port(), backends=[], workers=1, connections=4000)
+        nginx = self.programs.peers[0]
+        setup = Setup(self.folder, free_port(), backends=[], workers=1, connections=4000)
         command: Command = ["node", HERE / "streams.js", self.folder, str(setup.port), "serve", str(event_seconds)]
         if kind is Backend.FILES:
             server = f"""
   default_type application/json;
   server {{
-    {proxies.nginx_listen(setup)}
+    {proxies.nginx_listen(nginx, setup)}
     http2_max_concurrent_streams 100;
     location = {LARGE} {{ alias {self.folder}/large; }}
     location / {{ add_header Audit-Id $request_id; return 200 "{"x" * 2048}"; }}
   }}"""
-            command = proxies.nginx(setup, "files", proxies.nginx_http_block(setup, server), "master_process off;")
+            http = proxies.nginx_http_block(setup, server)
+            command = proxies.nginx(nginx, setup, "files", http, "master_process off;")
         with self._serving(command, self.cpus[:-1], setup.port) as running:
             yield running
 
@@ -122,14 +124,17 @@ class Rig:
     def proxy(
         self,
         proxy: Proxy,
-        *backends: int,
+        *backends: int | str,
         workers: int = 1,
         pinned: bool = True,
         connections: int = 7000,
         bulk: bool = False,
+        certificate_users: bool = False,
     ) -> Iterator[Server]:
+        """Each backend is an address, or a port on 127.0.0.1."""
+        addresses = [f"127.0.0.1:{each}" if isinstance(each, int) else each for each in backends]
         connections = min(connections, self.most_connections)
-        setup = Setup(self.programs, self.folder, free_port(), backends, workers, connections, bulk)
+        setup = Setup(self.folder, free_port(), addresses, workers, connections, bulk, certificate_users)
         with self._serving(proxy.command(setup), self.cpus[-1:] if pinned else self.cpus, setup.port) as running:
             time.sleep(0.5)  # Its first health check.
             yield running
@@ -212,9 +217,14 @@ class Rig:
         }.items():
             request = f"req -x509 -newkey rsa:2048 -nodes -days 90 -subj /CN={name} -keyout {name}.key -out {name}.crt"
             subprocess.run(["openssl", *request.split(), *options], cwd=self.folder, capture_output=True, check=True)
-        both = "".join((self.folder / name).read_text() for name in ("server.crt", "server.key"))
-        (self.folder / "server.pem").write_text(both)
+        self.bundle_keys()
         (self.folder / "large").write_text("x" * (LARGE_MIB << 20))
+
+    def bundle_keys(self) -> None:
+        """HAProxy takes a certificate and its key from one file."""
+        for name in ("server", "front-proxy"):
+            both = "".join((self.folder / f"{name}.{part}").read_text() for part in ("crt", "key"))
+            (self.folder / f"{name}.pem").write_text(both)
 
 
 def expect_success(h2load_report: str, count: int) -> None:
