@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 /// A busy task's turn.
 const TIME_SLICE: Duration = Duration::from_millis(10);
 /// What it encodes in a turn. Far less than a real core does, so that a flood costs this machine little.
-const BYTES_PER_SLICE: u64 = 32 * 1024;
+const BYTES_PER_SLICE: u64 = 64 * 1024;
 
 /// One core. Its lock is fair, so the answers that are being encoded take turns.
 #[derive(Default)]

@@ -25,7 +25,8 @@ use crate::tls::{self, KeyPair, LoadError, Roots};
 
 const NODES: u8 = 90;
 const OBJECTS: usize = 300;
-const OBJECT_BYTES: usize = 2000;
+/// Together over the 1 MiB from which a list counts as costly.
+const OBJECT_BYTES: usize = 4000;
 /// The nodes start one after another, as a rollout's pods do.
 const START_INTERVAL: Duration = Duration::from_millis(20);
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
