@@ -34,8 +34,8 @@ mod x509;
 
 use std::sync::{Arc, LazyLock};
 
-use rustls::CipherSuite;
 use rustls::crypto::CryptoProvider;
+use rustls::{CipherSuite, NamedGroup};
 
 pub use client::client_config;
 pub(crate) use client::note_certificate_request;
@@ -67,6 +67,8 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
                     | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
             )
         });
+        // A server that lacks the first group may take the next one that we list, and P-384 costs many times the others.
+        provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
         Arc::new(provider)
     });
     PROVIDER.clone()

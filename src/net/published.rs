@@ -56,3 +56,19 @@ impl<T: Clone> Drop for Edit<'_, T> {
         fence(SeqCst);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn readers_see_an_edit_whole_and_do_not_wait_for_it() {
+        let pair = Published::new((0, 0));
+        let mut edit = pair.edit();
+        edit.0 = 1;
+        assert_eq!(**pair.load(), (0, 0));
+        edit.1 = 1;
+        drop(edit);
+        assert_eq!(**pair.load(), (1, 1));
+    }
+}

@@ -105,3 +105,25 @@ impl<T, C> Drop for Registration<T, C> {
         self.registry.remove(self.key);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn a_transferred_entry_is_listed_once_and_keeps_its_command() {
+        let (old, new) = (Registry::<u8, char>::default(), Registry::default());
+        let listed = |registry: &Registry<u8, char>| Vec::from_iter(registry.entries().iter().map(|entry| entry.info));
+        let (_stays, mut moves, _was_there) = (old.register(1), old.register(2), new.register(3));
+        old.entries()[1].send('x');
+        moves.transfer(&new);
+        assert_eq!((listed(&old), listed(&new)), (vec![1], vec![3, 2]));
+        assert_eq!(moves.poll_command(&mut Context::from_waker(Waker::noop())), Poll::Ready('x'));
+        moves.transfer(&new);
+        assert_eq!(listed(&new), [3, 2]);
+        drop(moves);
+        assert_eq!((listed(&old), listed(&new)), (vec![1], vec![3]));
+    }
+}

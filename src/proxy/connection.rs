@@ -10,6 +10,7 @@ mod peek;
 mod plain_http;
 mod proxy_header;
 
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -73,13 +74,13 @@ impl Accepted {
 /// Serves the connection in a task of its own on this thread.
 pub(crate) fn spawn(pipeline: Pipeline, accepted: Accepted) {
     let Accepted { stream, peer, listener, worker_load, connection, handshake } = accepted;
-    let first = Stage::new(async move {
+    let mut stage = Stage::new(async move {
         let socket = Socket::new(TcpStream::from_std(stream).ok()?);
         route(pipeline, socket, peer, listener, handshake).await.map_err(|failure| handshakes::report(*failure)).ok()?
     });
     let link = connection.link();
     let task = tokio::task::spawn_local(async move {
-        first.run().await;
+        poll_fn(move |cx| stage.poll(cx)).await;
         drop((connection, worker_load));
     });
     link.attach(task.abort_handle());

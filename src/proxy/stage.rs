@@ -1,5 +1,7 @@
 //! The stages of a connection. Each is boxed and freed when it ends, so that a long-lived one keeps only its last.
 
+use std::task::{Context, Poll, ready};
+
 use futures_util::future::LocalBoxFuture;
 
 /// What a connection does next. It yields the stage after that.
@@ -10,10 +12,11 @@ impl Stage {
         Self(Box::pin(future))
     }
 
-    pub(crate) async fn run(self) {
-        let mut next = Some(self);
-        while let Some(stage) = next {
-            next = stage.0.await;
+    /// Ready when the last stage has ended.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Some(next) = ready!(self.0.as_mut().poll(cx)) {
+            *self = next;
         }
+        Poll::Ready(())
     }
 }

@@ -7,8 +7,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-const SETS: usize = 16 * 1024;
+const PAGES: usize = 128;
+const SETS_PER_PAGE: usize = 128;
 const WAYS: usize = 4;
+
+type Set = [AtomicU64; WAYS];
 
 /// A token's hash under the table's secret key. Never 0, which marks a free entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,12 +20,13 @@ pub(crate) struct TokenHash(u64);
 /// A set-associative cache with random eviction.
 pub(crate) struct ProvenTokens {
     key: RandomState,
-    table: OnceLock<Box<[[AtomicU64; WAYS]]>>,
+    /// Each is allocated on first use, since most clusters have few tokens.
+    pages: Box<[OnceLock<Box<[Set]>>]>,
 }
 
 impl ProvenTokens {
     pub(crate) fn new() -> Self {
-        Self { key: RandomState::new(), table: OnceLock::new() }
+        Self { key: RandomState::new(), pages: (0..PAGES).map(|_| OnceLock::new()).collect() }
     }
 
     pub(crate) fn hash(&self, token: &[u8]) -> TokenHash {
@@ -47,7 +51,22 @@ impl ProvenTokens {
         }
     }
 
-    fn set(&self, hash: u64) -> &[AtomicU64; WAYS] {
-        &self.table.get_or_init(|| (0..SETS).map(|_| Default::default()).collect())[hash as usize % SETS]
+    fn set(&self, hash: u64) -> &Set {
+        let page = &self.pages[hash as usize / SETS_PER_PAGE % PAGES];
+        &page.get_or_init(|| (0..SETS_PER_PAGE).map(|_| Set::default()).collect())[hash as usize % SETS_PER_PAGE]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_has_room_for_a_large_clusters_tokens() {
+        let tokens = ProvenTokens::new();
+        let all = || (1..=(PAGES * SETS_PER_PAGE * WAYS) as u64).map(TokenHash);
+        all().for_each(|token| tokens.insert(token));
+        tokens.remove(TokenHash(700));
+        assert_eq!(Vec::from_iter(all().filter(|token| !tokens.contains(*token))), [TokenHash(700)]);
     }
 }

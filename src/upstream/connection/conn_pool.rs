@@ -104,7 +104,9 @@ pub(crate) fn try_checkout(pool: &Pool, backend: &Arc<Backend>, key: PoolKey) ->
     }
     match key.sharing {
         Sharing::Upgrade => None,
-        sharing if sharing.is_multiplexed() && !conn_pool.lacks_http2.get() => conn_pool.free_slot().map(Checkout::Http2),
+        sharing if sharing.is_multiplexed() && !conn_pool.lacks_http2.get() => {
+            conn_pool.free_slot().map(Checkout::Http2)
+        }
         _ => conn_pool.http1.checkout().map(Checkout::Http1),
     }
 }
