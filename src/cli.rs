@@ -30,13 +30,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum CliCommand {
-    /// Serve
+    /// Run the load balancer
     Run(run::RunArgs),
     /// Print a configuration for this host, or install it
     Init(init::InitArgs),
     /// Keep the copies in /etc/apilb/pki the same as what /etc/apilb/originals links to
     FollowKeys,
-    /// Run the proxy before three stand-in apiservers, on loopback
+    /// Run apilb in front of three simulated apiservers, on loopback
     Demo(demo::DemoArgs),
     /// Validate a configuration file, and optionally ask its backends
     Check(check::CheckArgs),

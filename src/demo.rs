@@ -1,4 +1,4 @@
-//! The real proxy before three stand-in apiservers, all on loopback and in one process.
+//! The real proxy in front of three stand-in apiservers, all on loopback and in one process.
 //!
 //! The stand-ins share one store in memory, as apiservers share etcd. They know enough of Kubernetes for real kubectl
 //! to work with the pod `box` and with ConfigMaps. They run no programs and open no connections.

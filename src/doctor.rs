@@ -120,7 +120,7 @@ impl DoctorReport {
         text.extend(self.other_clients.iter().map(ToString::to_string));
         if self.other_clients.iter().any(|client| client.route == ClientRoute::Direct) {
             text +=
-                "What goes round apilb gets no moved watches and no protection; docs/every-client.md changes that.\n";
+                "A direct client gets no moved watches and no protection; docs/every-client.md changes that.\n";
         }
         text
     }

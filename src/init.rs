@@ -83,7 +83,7 @@ impl InitError {
 
     fn of_file(action: &str, path: &std::path::Path, error: &std::io::Error) -> Self {
         let denied = error.kind() == std::io::ErrorKind::PermissionDenied;
-        let fix = if denied { "run this as root" } else { "mend that, and run this again" };
+        let fix = if denied { "run this as root" } else { "fix that, and run this again" };
         Self::new(format_args!("cannot {action} {}: {error}", path.display()), fix)
     }
 }

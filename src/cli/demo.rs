@@ -1,4 +1,4 @@
-//! `apilb demo`: the real proxy before three stand-in apiservers.
+//! `apilb demo`: the real proxy in front of three stand-in apiservers.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -100,7 +100,7 @@ impl DemoReport {
             None => format!("To see a flood, and who causes it: {apilb} demo --flood"),
         };
         format!(
-            "apilb is serving before three stand-in apiservers. The proxy is real; the backends are not Kubernetes.
+            "apilb is in front of three simulated apiservers. The proxy is real; the backends are not Kubernetes.
 
   server      {server}
   admin page  {admin}

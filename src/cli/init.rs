@@ -114,7 +114,7 @@ async fn check(config: &Config) -> Result<Vec<String>, InitError> {
     let findings: Vec<_> = backends.iter().flat_map(findings).collect();
     if !backends.iter().any(|backend| backend.ok) {
         let problem = format!("no backend passes the live check:\n  {}", findings.join("\n  "));
-        return Err(InitError::new(problem, "mend that, or name other backends with --backend"));
+        return Err(InitError::new(problem, "fix that, or name other backends with --backend"));
     }
     Ok(live::unlisted_addresses(config).iter().map(ToString::to_string).chain(findings).collect())
 }

@@ -122,7 +122,7 @@ impl Document {
     fn add(&self, problems: &mut Vec<Diagnostic>, span: Range<usize>, message: String, fix: String) {
         if problems.len() == MAX_DIAGNOSTICS {
             let message = format!("there is more to report than these {MAX_DIAGNOSTICS}");
-            problems.push(Diagnostic::new(message, "mend these, and run again"));
+            problems.push(Diagnostic::new(message, "fix these, and run again"));
         }
         if problems.len() > MAX_DIAGNOSTICS {
             return;

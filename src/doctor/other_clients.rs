@@ -135,11 +135,11 @@ impl fmt::Display for OtherClient {
             OtherClientName::Service => "kubernetes Service",
         };
         let route = match self.route {
-            ClientRoute::Direct => "goes round",
+            ClientRoute::Direct => "direct",
             ClientRoute::Balanced => "balanced",
             ClientRoute::Unknown => "unknown",
         };
-        writeln!(f, "{route:10}  {name:19}  {}", self.message)
+        writeln!(f, "{route:8}  {name:19}  {}", self.message)
     }
 }
 

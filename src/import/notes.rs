@@ -184,7 +184,7 @@ impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
             NoteKind::Improved => "gets better",
-            NoteKind::NeedsFix => "to mend",
+            NoteKind::NeedsFix => "to fix",
             NoteKind::Changed => "changed",
             NoteKind::LeftOut => "left out",
             NoteKind::Restriction => "restricts access",

@@ -119,18 +119,18 @@ fn health(out: &mut Toml, pool: &PlannedPool) {
 }
 
 fn trust(out: &mut Toml, pool: &PlannedPool) {
-    let mend = format!("  ca = \"{PKI}/ca.crt\"");
+    let fix = format!("  ca = \"{PKI}/ca.crt\"");
     match (&pool.ca, pool.mode) {
         (Some(ca), _) => out.key("ca", string(ca.display())),
         (None, Mode::Terminate) => {
             out.comment("The backends are NOT verified, as in the old file: whoever takes one's address");
-            out.comment("can read every token. To mend that, replace the next setting with:");
-            out.comment(mend);
+            out.comment("can read every token. To fix that, replace the next setting with:");
+            out.comment(fix);
             out.key("insecure_skip_verify", true);
         }
         (None, Mode::Passthrough) if pool.kind == PoolKind::Apiserver => {
-            out.comment("The old file names no CA, so probes do not verify the backends; clients still do. To mend:");
-            out.comment(mend);
+            out.comment("The old file names no CA, so probes do not verify the backends; clients still do. To fix:");
+            out.comment(fix);
         }
         (None, Mode::Passthrough) => {}
     }

@@ -81,7 +81,7 @@ pub(super) async fn bind_role(client: &KubeClient) -> Result<bool, InitError> {
         return Ok(false);
     }
     let problem = format!("the role binding kube-system/{BINDING} exists, but does not give {USER} the role {ROLE}");
-    Err(InitError::new(problem, "mend it or delete it, and run this again"))
+    Err(InitError::new(problem, "fix it or delete it, and run this again"))
 }
 
 pub(super) async fn unbind_role(client: &KubeClient) -> Result<(), String> {

@@ -140,7 +140,7 @@ fn read_manifest(path: &Path) -> Result<ApiserverManifest, InitError> {
     match text::read_limited(path, ApiserverManifest::MAX_BYTES) {
         Ok(bytes) => ApiserverManifest::parse(&text::decode(&bytes)).map_err(|why| {
             let problem = format!("{} is not an apiserver's manifest: {}", path.display(), printable(&why, 300));
-            InitError::new(problem, "mend it; the kubelet cannot run it either")
+            InitError::new(problem, "fix it; the kubelet cannot run it either")
         }),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(ApiserverManifest::default()),
         Err(error) => Err(InitError::of_file("read", path, &error)),

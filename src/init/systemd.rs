@@ -30,7 +30,7 @@ pub(super) fn systemctl(verb: &str, unit: &str) -> Result<(), String> {
 pub(super) fn start_failure(unit: &str, error: &str) -> InitError {
     let log = run("journalctl", &["--unit", unit, "--lines=8", "--output=cat", "--quiet"]).unwrap_or_default();
     let lines: String = log.lines().map(|line| format!("\n  {}", printable(line, 400))).collect();
-    InitError::new(format!("{error}{lines}"), format!("mend what `journalctl -u {unit}` names, and run this again"))
+    InitError::new(format!("{error}{lines}"), format!("fix what `journalctl -u {unit}` names, and run this again"))
 }
 
 pub(super) fn service_group() -> Result<u32, InitError> {

@@ -165,7 +165,7 @@ impl Refusal {
                     Some(Failure::Silent | Failure::Stalled) => (StatusCode::GATEWAY_TIMEOUT, End::BackendSilent),
                     Some(_) => (StatusCode::BAD_GATEWAY, End::BackendCut),
                     None => {
-                        // Waiting does not mend a handshake, and kubectl would hide the message while it waits.
+                        // Waiting does not fix a handshake, and kubectl would hide the message while it waits.
                         let may_pass = attempts.iter().any(|(_, failure)| !matches!(failure, Failure::Handshake(_)));
                         let retry = may_pass || context.info.class == Class::Watch;
                         return unavailable(

@@ -59,9 +59,9 @@ async fn from_kubeconfig<T: Send + 'static>(
     pool: &PoolConfig,
     take: fn(ClusterEntry, UserEntry) -> Result<T, String>,
 ) -> Result<T, Problem> {
-    const MEND: &str =
+    const FIX: &str =
         "name a kubeconfig with a CA, and a client certificate or a token, in files that apilb's user can read";
-    let path = kubeconfig(pool).ok_or_else(|| Problem::new("discover has no kubeconfig", MEND))?;
+    let path = kubeconfig(pool).ok_or_else(|| Problem::new("discover has no kubeconfig", FIX))?;
     let read = spawn_blocking(move || {
         let problem =
             |why: &dyn Display, fix| Problem::new(format!("discovery cannot use {}: {why}", path.display()), fix);
@@ -74,9 +74,9 @@ async fn from_kubeconfig<T: Send + 'static>(
         })?;
         current_context(&bytes, &path)
             .and_then(|(cluster, user)| take(cluster, user))
-            .map_err(|why| problem(&why, MEND))
+            .map_err(|why| problem(&why, FIX))
     });
-    read.await.map_err(|error| Problem::new(error, MEND))?
+    read.await.map_err(|error| Problem::new(error, FIX))?
 }
 
 fn current_context(bytes: &[u8], path: &Path) -> Result<(ClusterEntry, UserEntry), String> {
