@@ -72,9 +72,7 @@ async fn from_kubeconfig<T: Send + 'static>(
             ),
             _ => problem(&error, "let apilb's user read it and the files that it names: see docs/each-node.md"),
         })?;
-        current_context(&bytes, &path)
-            .and_then(|(cluster, user)| take(cluster, user))
-            .map_err(|why| problem(&why, FIX))
+        current_context(&bytes, &path).and_then(|(cluster, user)| take(cluster, user)).map_err(|why| problem(&why, FIX))
     });
     read.await.map_err(|error| Problem::new(error, FIX))?
 }

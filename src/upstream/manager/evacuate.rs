@@ -2,14 +2,15 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::net::Registered;
 use crate::upstream::backend::{Backend, BackendId, BackendState, BackendStatus, WorkKind};
 use crate::upstream::pool::Pool;
-use crate::upstream::stream::{CutReason, Mobility, RegisteredStream, StreamCommand};
+use crate::upstream::stream::{CutReason, Mobility, StreamCommand, StreamInfo};
 
 /// Longer than probes can be out of step, so that when all backends fail at once, that is known before any cut.
 const CUT_DELAY: Duration = Duration::from_millis(2500);
@@ -26,8 +27,8 @@ pub(crate) struct Evacuator {
     rounds: HashMap<BackendId, Round>,
 }
 
-/// The streams that are still to be told to leave, with the next one last.
-type Round = Vec<RegisteredStream>;
+/// The streams that are still to be told to leave, with the next one last. One that ends meanwhile takes no turn.
+type Round = Vec<Weak<Registered<StreamInfo, StreamCommand>>>;
 
 impl Evacuator {
     pub(crate) fn tick(&mut self, pool: &Pool, backends: &[(BackendStatus, Arc<Backend>)]) {
@@ -84,7 +85,8 @@ fn move_streams(backend: &Backend, mut round: Round, or_end: bool) -> Round {
     if round.is_empty() {
         round = due_to_leave(backend, now);
     }
-    let still_there = std::iter::from_fn(|| round.pop()).filter(|stream| stream.info.backend() == backend.id);
+    let still_open = std::iter::from_fn(|| round.pop()).filter_map(|stream| stream.upgrade());
+    let still_there = still_open.filter(|stream| stream.info.backend() == backend.id);
     for stream in still_there.take((open / 10).clamp(20, 200)) {
         stream.info.placement.lock().told_to_leave = Some(now);
         stream.send(StreamCommand::Leave { from: backend.id, or_end });
@@ -101,5 +103,51 @@ fn due_to_leave(backend: &Backend, now: Instant) -> Round {
         listens && placement.told_to_leave.is_none_or(|told| now - told >= REPEAT_INTERVAL)
     });
     due.sort_by_cached_key(|stream| Reverse(stream.info.placement.lock().told_to_leave));
-    due
+    due.iter().map(Arc::downgrade).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Waker};
+
+    use super::*;
+    use crate::upstream::{InFlightGuard, StreamHandle, Topic};
+
+    fn backend_with_watches(count: usize) -> (Arc<Backend>, Vec<StreamHandle>) {
+        let address = "127.0.0.1:6443".parse().unwrap();
+        let backend = Arc::new(Backend::new("localhost:6443".parse().unwrap(), address));
+        let in_flight = || InFlightGuard::new(backend.clone(), WorkKind::Watch);
+        let watches = (0..count).map(|_| StreamHandle::new(in_flight(), address, None, Topic::default())).collect();
+        (backend, watches)
+    }
+
+    fn is_told(watch: &StreamHandle) -> bool {
+        watch.poll_command(&mut Context::from_waker(Waker::noop())).is_ready()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_watch_is_told_once_before_any_is_told_again() {
+        let (backend, mut untold) = backend_with_watches(4000);
+        let (mut round, mut told) = (Round::new(), Vec::new());
+        for tick in 1..=20 {
+            round = move_streams(&backend, round, false);
+            assert!(!told.iter().any(is_told));
+            told.extend(untold.extract_if(.., |watch| is_told(watch)));
+            assert_eq!(told.len(), tick * 200);
+            tokio::time::advance(Duration::from_millis(100)).await;
+        }
+        move_streams(&backend, round, false);
+        assert_eq!(told.iter().filter(|watch| is_told(watch)).count(), 200);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn watches_that_end_in_a_round_do_not_delay_the_others() {
+        let (backend, mut watches) = backend_with_watches(4000);
+        let round = move_streams(&backend, Round::new(), false);
+        watches.retain(|watch| !is_told(watch));
+        let last = [watches.remove(0), watches.pop().unwrap()];
+        drop(watches);
+        move_streams(&backend, round, false);
+        assert!(last.iter().all(is_told));
+    }
 }

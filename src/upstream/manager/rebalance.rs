@@ -21,7 +21,7 @@ const MOVE_TIMEOUT: Duration = Duration::from_secs(8);
 /// After a move that failed, other watches are tried first.
 const RETRY_DELAY: Duration = Duration::from_secs(16);
 /// A plan reads every watch. So it is made for one second, or for a tick for each `WATCHES_PER_TICK` watches if that is
-/// longer, but never for so long that its last moves would time out.
+/// longer, up to five seconds.
 const TICKS_PER_PLAN: RangeInclusive<usize> = 10..=50;
 const WATCHES_PER_TICK: usize = 2000;
 
@@ -61,11 +61,14 @@ impl Rebalancer {
             self.fill_queue(backends, watches, ticks);
         }
         let rest = self.queue.len().saturating_sub(self.moves_per_tick);
-        self.queue.drain(rest..).for_each(|(watch, to)| watch.send(StreamCommand::Rebalance(to)));
+        for (watch, to) in self.queue.drain(rest..) {
+            watch.info.placement.lock().told_to_go = Some((to, Instant::now()));
+            watch.send(StreamCommand::Rebalance(to));
+        }
     }
 
-    /// Plans the moves of the next `ticks`. In a second: 40, or a fiftieth of all watches, but no more than 200. Any slower, and the next
-    /// restart of a rolling one would find more watches to move.
+    /// Plans the moves of the next `ticks`. In a second: 40, or a fiftieth of all watches, but no more than 200. Any
+    /// slower, and the next restart of a rolling one would find more watches to move.
     fn fill_queue(&mut self, backends: &[(BackendStatus, Arc<Backend>)], watches: Vec<RegisteredStream>, ticks: usize) {
         let now = Instant::now();
         let mut ready: Vec<_> =
@@ -91,9 +94,7 @@ impl Rebalancer {
             .collect();
         self.moves_per_tick = (watches.len() / 500).clamp(4, 20);
         for (index, to) in plan(&placed, &shares, self.moves_per_tick * ticks) {
-            let to = ready[to].1.id;
-            watches[index].info.placement.lock().told_to_go = Some((to, now));
-            self.queue.push((watches[index].clone(), to));
+            self.queue.push((watches[index].clone(), ready[to].1.id));
         }
     }
 }
