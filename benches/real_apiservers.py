@@ -30,9 +30,9 @@ def main() -> int:
         rig.bundle_keys()
         cost.print_comparison_head(rig)
         units = {"apiserver-request": "CPU µs a GET of a pod", "apiserver-wait": "µs that a lone client waits for it"}
-        cost.print_comparison(rig.terminating, units, rig.medians("pod", rig.terminating, partial(pod, rig)))
+        cost.print_comparison(rig.terminating, units, rig.best_medians("pod", rig.terminating, partial(pod, rig)))
         units = {"apiserver-list": "CPU µs a MiB of lists"}
-        cost.print_comparison(rig.terminating, units, rig.medians("lists", rig.terminating, partial(lists, rig)))
+        cost.print_comparison(rig.terminating, units, rig.best_medians("lists", rig.terminating, partial(lists, rig)))
         return 1 if rig.failures else 0
 
 

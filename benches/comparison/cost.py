@@ -77,6 +77,7 @@ class Workload:
     measure: Callable[[Rig, Server], float]
     terminates: bool = True
     bulk: bool = False
+    tries_alternatives: bool = False
 
     def trial(self, rig: Rig, proxy: Proxy) -> list[float]:
         with rig.backend(self.backend) as backend, rig.proxy(proxy, backend.port, bulk=self.bulk) as running:
@@ -85,9 +86,11 @@ class Workload:
 
 WORKLOADS = {
     "request": Workload("CPU µs a 2 KiB GET", Backend.FILES, request),
-    "request-wait": Workload("µs that a lone client waits for a GET", Backend.FILES, request_wait),
+    "request-wait": Workload(
+        "µs that a lone client waits for a GET", Backend.FILES, request_wait, tries_alternatives=True
+    ),
     "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list, bulk=True),
-    "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake),
+    "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake, tries_alternatives=True),
     "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, watch_event),
     "watch-memory": Workload("KiB an open watch", Backend.STREAMS, partial(memory, "watch", 2000)),
     "exec-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo),
@@ -106,7 +109,8 @@ def report(rig: Rig, names: list[str]) -> None:
     for name in names:
         workload = WORKLOADS[name]
         among = rig.terminating if workload.terminates else rig.passthrough
-        print_comparison(among, {name: workload.unit}, rig.medians(name, among, partial(workload.trial, rig)))
+        medians = rig.best_medians if workload.tries_alternatives else rig.medians
+        print_comparison(among, {name: workload.unit}, medians(name, among, partial(workload.trial, rig)))
 
 
 def print_comparison_head(rig: Rig) -> None:
@@ -116,9 +120,9 @@ def print_comparison_head(rig: Rig) -> None:
 def print_comparison(among: Sequence[Proxy], units: dict[str, str], medians: list[list[float]]) -> None:
     """A row for each of a trial's figures, which `units` names in their order."""
     for index, (name, unit) in enumerate(units.items()):
-        row = {proxy.name: figures[index] for proxy, figures in zip(among, medians) if figures}
-        shown = [rounded(row[proxy.name]) if proxy.name in row else "failed" for proxy in among]
-        ours = row.pop("apilb", None)
+        shown = [rounded(figures[index]) if figures else "failed" for figures in medians]
+        row = {proxy: figures[index] for proxy, figures in zip(among, medians) if figures}
+        ours = row.pop(among[0], None) if among[0].program == "apilb" else None
         # Without every peer's figure, the best is not known.
         best = min(row.values(), default=0) if all(medians) else 0
         print_row(name, unit, *shown, f"{ours / best:.2f}" if ours and best > 0 else "")

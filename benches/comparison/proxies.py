@@ -44,6 +44,8 @@ class Proxy:
     program: str
     terminates: bool
     command: Callable[[Setup], Command]
+    # Other configurations, for workloads in which it is not known which is best.
+    alternatives: tuple["Proxy", ...] = ()
 
 
 def apilb(program: Path, terminates: bool, setup: Setup) -> Command:
@@ -140,9 +142,9 @@ def nginx_listen(peer: Peer, setup: Setup) -> str:
     ssl_certificate {setup.folder}/server.crt; ssl_certificate_key {setup.folder}/server.key;"""
 
 
-def haproxy_http(peer: Peer, setup: Setup) -> Command:
+def haproxy_http(peer: Peer, setup: Setup, other_protocol: bool = False) -> Command:
     # Large buffers and HTTP/1.1 to the backend suit bulk; the default buffers and HTTP/2 suit many small streams.
-    alpn, buffer = ("http/1.1", 65536) if setup.bulk else ("h2", 16384)
+    alpn, buffer = "h2" if setup.bulk == other_protocol else "http/1.1", 65536 if setup.bulk else 16384
     tls, identity = f"ssl verify required ca-file {setup.folder}/ca.crt", ""
     if setup.certificate_users:
         tls += f" crt {setup.folder}/front-proxy.pem"
@@ -161,7 +163,7 @@ frontend api
 backend requests
   option httpchk
   http-check send meth GET uri /readyz hdr X-Remote-User health-check
-{haproxy_servers(setup, f"{tls} alpn {alpn} check check-ssl check-alpn http/1.1 inter 1s")}
+{haproxy_servers(setup, f"{tls} alpn {alpn} check check-ssl check-alpn http/1.1")}
 backend upgrades
 {haproxy_servers(setup, f"{tls} alpn http/1.1 track requests/NAME")}"""
     return haproxy(peer, setup, sections, buffer)
@@ -174,7 +176,7 @@ def haproxy_tcp(peer: Peer, setup: Setup) -> Command:
   balance leastconn
   option splice-auto
   option httpchk GET /readyz
-{haproxy_servers(setup, f"check check-ssl verify required ca-file {setup.folder}/ca.crt inter 1s")}"""
+{haproxy_servers(setup, f"check check-ssl verify required ca-file {setup.folder}/ca.crt")}"""
     return haproxy(peer, setup, sections, buffer=65536)
 
 
@@ -194,6 +196,7 @@ def haproxy(peer: Peer, setup: Setup, sections: str, buffer: int) -> Command:
 defaults
   timeout connect 5s
   timeout check 10s
+  default-server inter 1m  # Each of its checks costs a handshake.
   timeout client 4h
   timeout server 4h
 {sections}
@@ -204,8 +207,11 @@ defaults
 def lineup(programs: Programs) -> list[Proxy]:
     """Each program, once terminating and once in passthrough."""
     proxies = [Proxy("apilb", "apilb", mode, partial(apilb, programs.apilb, mode)) for mode in (True, False)]
-    commands = {"nginx": (nginx_http, nginx_tcp), "haproxy": (haproxy_http, haproxy_tcp)}
     for peer in programs.peers:
-        for terminates, command in zip((True, False), commands[peer.program]):
-            proxies.append(Proxy(peer.name, peer.program, terminates, partial(command, peer)))
+        proxy = partial(Proxy, peer.name, peer.program)
+        if peer.program == "nginx":
+            proxies += [proxy(True, partial(nginx_http, peer)), proxy(False, partial(nginx_tcp, peer))]
+        else:
+            other = proxy(True, partial(haproxy_http, peer, other_protocol=True))
+            proxies += [proxy(True, partial(haproxy_http, peer), (other,)), proxy(False, partial(haproxy_tcp, peer))]
     return proxies

@@ -101,6 +101,14 @@ class Rig:
                     result.append(())
         return [[statistics.median(figures) for figures in zip(*result)] for result in results]
 
+    def best_medians(
+        self, what: str, among: Sequence[Proxy], trial: Callable[[Proxy], Sequence[float]]
+    ) -> list[list[float]]:
+        """As `medians`, but each figure is the least among a proxy's alternatives."""
+        groups = [(proxy, *proxy.alternatives) for proxy in among]
+        medians = iter(self.medians(what, [proxy for group in groups for proxy in group], trial))
+        return [[min(figures) for figures in zip(*[next(medians) for _ in group])] for group in groups]
+
     @contextlib.contextmanager
     def backend(self, kind: Backend, event_seconds: float = 0.2) -> Iterator[Server]:
         nginx = self.programs.peers[0]

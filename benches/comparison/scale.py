@@ -27,6 +27,8 @@ CLIENTS, RATE_EACH = 10, 100
 BULK_MIB_A_SECOND = 100
 FEW, MANY = 1000, 10_000
 BURST = 5000
+Trial = Callable[[Proxy], Sequence[float]]
+Medians = Callable[[str, Sequence[Proxy], Trial], list[list[float]]]
 
 
 def latency(rig: Rig) -> None:
@@ -40,7 +42,7 @@ def latency(rig: Rig) -> None:
     columns = ("Direct p50, µs", "Direct p99, µs", "Added p50, µs", "Added p99, µs")
     print_head(f"{CLIENTS * RATE_EACH:,} GETs of 2 KiB a second", "Through", *columns)
     for label, beside_bulk in (("alone", False), (f"beside {BULK_MIB_A_SECOND} MiB/s of lists", True)):
-        rows(rig, label, rig.terminating, partial(trial, beside_bulk))
+        rows(rig, label, rig.terminating, partial(trial, beside_bulk), rig.best_medians)
 
 
 def percentiles(rig: Rig, server: Server, beside_bulk: bool) -> tuple[float, float]:
@@ -151,8 +153,8 @@ def burst(rig: Rig) -> None:
     rows(rig, f"{count:,} watches and {count:,} execs", rig.terminating, trial)
 
 
-def rows(rig: Rig, label: str, among: Sequence[Proxy], trial: Callable[[Proxy], Sequence[float]]) -> None:
-    for proxy, figures in zip(among, rig.medians(label, among, trial)):
+def rows(rig: Rig, label: str, among: Sequence[Proxy], trial: Trial, medians: Medians | None = None) -> None:
+    for proxy, figures in zip(among, (medians or rig.medians)(label, among, trial)):
         print_row(label, proxy.name, *(map(rounded, figures) if figures else ["failed"]))
 
 

@@ -45,7 +45,7 @@ def find(apilb: str | None, nginx: list[str] | None, haproxy: list[str] | None) 
     # An older HAProxy is the cheaper one in some workloads, so the machine's own runs too.
     haproxy = haproxy or [current("haproxy"), *filter(None, [shutil.which("haproxy")])]
     peers += [Peer("haproxy", path, version(r"version ([\d.]+)", output(path, "-v"))) for path in map(which, haproxy)]
-    return Programs(which(apilb) if apilb else build(), list({peer.name: peer for peer in peers}.values()))
+    return Programs(which(apilb) if apilb else build(), peers)
 
 
 def find_nginx(path: Path) -> Peer:
