@@ -119,8 +119,7 @@ impl DoctorReport {
         let mut text = "\nThe cluster's own clients, and whether they pass a load balancer:\n".to_owned();
         text.extend(self.other_clients.iter().map(ToString::to_string));
         if self.other_clients.iter().any(|client| client.route == ClientRoute::Direct) {
-            text +=
-                "A direct client gets no moved watches and no protection; docs/every-client.md changes that.\n";
+            text += "A direct client gets no moved watches and no protection; docs/every-client.md changes that.\n";
         }
         text
     }

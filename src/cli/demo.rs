@@ -117,7 +117,7 @@ In another terminal, try:
   kubectl create configmap hello --from-literal=from=demo
   kubectl get configmaps --watch
   {apilb} status --config {config}
-  {apilb} drain api/{first} --config {config}
+  {apilb} drain api/{first} --config {config}    # or the backend that has the watch
   {apilb} doctor --kubeconfig {kubeconfig}
 
 {flood}

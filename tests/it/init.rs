@@ -277,8 +277,7 @@ async fn doctor_says_which_of_the_clusters_own_clients_go_round() {
     host.point_at("controller-manager.conf", &host.backends[1].address.to_string());
     host.point_at("scheduler.conf", "localhost:1");
     let outcome = doctor().await;
-    for line in ["direct controller manager", "balanced scheduler", "unknown kubernetes Service", "A direct client"]
-    {
+    for line in ["direct controller manager", "balanced scheduler", "unknown kubernetes Service", "A direct client"] {
         has(&outcome, line);
     }
 }
