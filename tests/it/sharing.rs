@@ -26,6 +26,20 @@ async fn a_get_does_not_wait_behind_a_thousand_watches() {
 }
 
 #[tokio::test]
+async fn watches_leave_room_for_a_get_on_their_connections() {
+    let rig = Rig::with(1).behave(|backend| backend.stream_limit = 100).start().await;
+    let client = rig.client().await;
+    client.get("/api").await.backend();
+    let mut watches = Vec::new();
+    for _ in 0..100 {
+        watches.push(client.stream(PODS).await);
+    }
+    client.get("/api/v1/nodes/a").await.backend();
+    let connections: HashSet<_> = rig.backends.seen("watch=").iter().map(|seen| seen.connection).collect();
+    assert!(connections.contains(&rig.backends.last("/nodes/a").connection), "the GET waited for a new connection");
+}
+
+#[tokio::test]
 async fn a_small_stream_limit_is_learnt_from_the_backend() {
     let rig = Rig::with(1).behave(|backend| backend.stream_limit = 2).start().await;
     let client = rig.client().await;

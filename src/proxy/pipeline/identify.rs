@@ -89,7 +89,9 @@ impl AuthContext {
         let who = || identity.who(&conn.pool, conn.info.peer.ip());
         tracing::debug!(auth = ?identity.auth(), user = user.map(|user| &*user.name), who = %who(), "identified");
         context.identity.replace(Some(identity.clone()));
-        Ok(Self { key: PoolKey { certified: user.is_some(), sharing, is_bulk: false }, binding, identity })
+        let is_long_lived = context.info.class != Class::Short;
+        let key = PoolKey { certified: user.is_some(), sharing, is_bulk: false, is_long_lived };
+        Ok(Self { key, binding, identity })
     }
 
     /// The headers for the backend: the client's without any that it may not send, and ours last.

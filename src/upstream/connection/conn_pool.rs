@@ -47,6 +47,8 @@ pub(crate) struct PoolKey {
     pub sharing: Sharing,
     /// For a costly list. Small answers would queue behind its bytes on a connection that they shared.
     pub is_bulk: bool,
+    /// For a watch or a log, which leaves a connection's last streams to short requests.
+    pub is_long_lived: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,9 +73,9 @@ struct ConnPool {
     dialers: Weak<Dialers>,
     http1: Rc<http1::IdleList>,
     http2: RefCell<Vec<Rc<http2::Http2Conn>>>,
-    /// Where in `http2` the search for a free slot starts, since hundreds may be full of watches. Each sweep resets it,
-    /// so that the first connections fill up and the last ones can close.
-    search_from: Cell<usize>,
+    /// Where in `http2` the search for a free slot starts, for a short request and for a long-lived one, since hundreds
+    /// may be full of watches. Each sweep resets it, so that the first connections fill up and the last ones can close.
+    search_from: [Cell<usize>; 2],
     /// Held while an HTTP/2 connection is opened, since one serves all who wait for it. It holds the latest failure,
     /// which those who waited share.
     dialling: Arc<tokio::sync::Mutex<Option<(Instant, Failure)>>>,
@@ -105,7 +107,7 @@ pub(crate) fn try_checkout(pool: &Pool, backend: &Arc<Backend>, key: PoolKey) ->
     match key.sharing {
         Sharing::Upgrade => None,
         sharing if sharing.is_multiplexed() && !conn_pool.lacks_http2.get() => {
-            conn_pool.free_slot().map(Checkout::Http2)
+            conn_pool.free_slot(key.is_long_lived).map(Checkout::Http2)
         }
         _ => conn_pool.http1.checkout().map(Checkout::Http1),
     }
@@ -160,7 +162,7 @@ pub(crate) fn sweep() {
             let idle_timeout = if id.owner.is_some() { PRIVATE_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
             pool.http1.sweep(idle_timeout);
             pool.http2.borrow_mut().retain(|connection| connection.is_worth_keeping(idle_timeout));
-            pool.search_from.set(0);
+            pool.search_from.iter().for_each(|index| index.set(0));
             let is_unused = pool.http2.borrow().is_empty() && pool.http1.is_empty() && Rc::strong_count(pool) == 1;
             let is_current = pool.backend.upgrade().is_some_and(|backend| !backend.status.load().is_withdrawn());
             is_current && pool.dialers.strong_count() > 0 && !(id.owner.is_some() && is_unused)
@@ -176,7 +178,7 @@ impl ConnPool {
                 dialers: Arc::downgrade(&settings.dialers),
                 http1: Rc::default(),
                 http2: RefCell::default(),
-                search_from: Cell::new(0),
+                search_from: Default::default(),
                 dialling: Arc::default(),
                 lacks_http2: Cell::new(false),
                 last_connected: Cell::new(None),
@@ -193,11 +195,12 @@ impl ConnPool {
         })
     }
 
-    fn free_slot(&self) -> Option<http2::StreamSlot> {
-        let (connections, start) = (self.http2.borrow(), self.search_from.get());
+    fn free_slot(&self, is_long_lived: bool) -> Option<http2::StreamSlot> {
+        let search_from = &self.search_from[usize::from(is_long_lived)];
+        let (connections, start) = (self.http2.borrow(), search_from.get());
         (start..connections.len()).chain(0..start).find_map(|index| {
-            let slot = connections.get(index)?.checkout()?;
-            self.search_from.set(index);
+            let slot = connections.get(index)?.checkout(is_long_lived)?;
+            search_from.set(index);
             Some(slot)
         })
     }
@@ -232,7 +235,7 @@ impl ConnPool {
             let started = tokio::time::timeout(settings.timeouts.handshake, started).await.map_err(Failure::connect)?;
             let connection = started.map_err(|error| explain(&error))?;
             self.http2.borrow_mut().push(connection.clone());
-            connection.checkout().map(Checkout::Http2).ok_or(Failure::NotTaken)
+            connection.checkout(key.is_long_lived).map(Checkout::Http2).ok_or(Failure::NotTaken)
         } else {
             let idle_list = (key.sharing != Sharing::Upgrade).then_some(&self.http1);
             let started = http1::Http1Conn::start(backend, stream, idle_list).await;
