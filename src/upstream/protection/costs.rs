@@ -82,6 +82,8 @@ pub(crate) struct Costs {
     /// By client and shape.
     waits: HashCache<Duration>,
     best_times: HashCache<BestTime>,
+    /// By shape and size. A table of their own, so that lists that are seen once cannot evict them.
+    shape_best_times: HashCache<BestTime>,
     hasher: RandomState,
 }
 
@@ -119,8 +121,8 @@ impl Costs {
     pub(crate) fn compare(&mut self, key: ListKey, bytes: u64, took: Duration, load: BackendLoad) -> Comparison {
         let size_class = (8.0 * (bytes.max(COSTLY_BYTES) as f64).log2()) as u64;
         let is_known = self.best_times.get(key.exact).is_some();
-        let [own, alike] =
-            [key.exact, self.hasher.hash_one((key.shape, size_class))].map(|hash| self.update_best(hash, took, load));
+        let own = Self::update_best(&mut self.best_times, key.exact, took, load);
+        let alike = Self::update_best(&mut self.shape_best_times, key.shape.wrapping_add(size_class), took, load);
         let best = if is_known { own } else { alike };
         let slowdown = if best.time.is_zero() { 1.0 } else { took.div_duration_f64(best.time) };
         Comparison { concurrency: load.concurrency, slowdown, is_best_tested: best.most >= MIN_SPAN * best.least }
@@ -128,13 +130,13 @@ impl Costs {
 
     /// Lists grow, so the times of a calm backend, or of one with a single list, raise the best.
     fn update_best(
-        &mut self,
+        times: &mut HashCache<BestTime>,
         hash: u64,
         took: Duration,
         BackendLoad { concurrency, is_calm }: BackendLoad,
     ) -> BestTime {
         let rise = if is_calm || concurrency < 1.2 { 1.0 + 0.02 / concurrency } else { 1.0 };
-        self.best_times.update(hash, |best| match best {
+        times.update(hash, |best| match best {
             Some(best) if took > best.time.mul_f64(NO_SLOWDOWN) => BestTime { time: best.time.mul_f64(rise), ..best },
             Some(BestTime { time, least, most }) if time <= took.mul_f64(NO_SLOWDOWN) => BestTime {
                 time: time.mul_f64(rise).min(took),
@@ -147,7 +149,7 @@ impl Costs {
 
     /// For backends that have become slower for another reason than lists.
     pub(crate) fn forget_best_times(&mut self) {
-        self.best_times = HashCache::default();
+        (self.best_times, self.shape_best_times) = Default::default();
     }
 }
 
@@ -205,5 +207,15 @@ mod tests {
         costs.learn(&flood, KEY, whole(100, 9000), LOADED);
         costs.learn(&flood, KEY, whole(100, 3000), LOADED);
         assert_eq!(costs.estimate(&flood, KEY), Estimate::Costly);
+    }
+
+    #[test]
+    fn lists_that_are_seen_once_do_not_evict_the_best_time_of_their_shape() {
+        let (mut costs, load) = (Costs::default(), BackendLoad { concurrency: 4.0, is_calm: false });
+        costs.compare(KEY, COSTLY_BYTES, Duration::from_secs(1), load);
+        for exact in 1000..20_000 {
+            let list = costs.compare(ListKey { exact, ..KEY }, COSTLY_BYTES, Duration::from_secs(2), load);
+            assert!(list.slowdown > 1.9, "list {exact}: {list:?}");
+        }
     }
 }
