@@ -27,16 +27,36 @@ async fn a_get_does_not_wait_behind_a_thousand_watches() {
 
 #[tokio::test]
 async fn watches_leave_room_for_a_get_on_their_connections() {
-    let rig = Rig::with(1).behave(|backend| backend.stream_limit = 100).start().await;
+    for limit in [10, 100] {
+        let rig = Rig::with(1).behave(move |backend| backend.stream_limit = limit).start().await;
+        let client = rig.client().await;
+        client.get("/api").await.backend();
+        let mut watches = Vec::new();
+        for _ in 0..limit {
+            watches.push(client.stream(PODS).await);
+        }
+        client.get("/api/v1/nodes/a").await.backend();
+        let first = rig.backends.seen("watch=")[0].connection;
+        assert_eq!(rig.backends.last("/nodes/a").connection, first, "watches took all {limit} streams");
+    }
+}
+
+#[tokio::test]
+async fn a_get_that_finds_no_room_does_not_wait_for_the_watches_handshakes() {
+    let rig = Rig::with(1).behave(|backend| backend.stream_limit = 1).start().await;
     let client = rig.client().await;
     client.get("/api").await.backend();
-    let mut watches = Vec::new();
-    for _ in 0..100 {
-        watches.push(client.stream(PODS).await);
-    }
-    client.get("/api/v1/nodes/a").await.backend();
-    let connections: HashSet<_> = rig.backends.seen("watch=").iter().map(|seen| seen.connection).collect();
-    assert!(connections.contains(&rig.backends.last("/nodes/a").connection), "the GET waited for a new connection");
+    rig.backends[0].behave(|backend| backend.handshake_delay = std::time::Duration::from_millis(100));
+    let get = async {
+        until("the first watches", async || rig.backends[0].watches() >= 2).await;
+        client.get("/api/v1/nodes/a").await.backend();
+        rig.backends[0].watches()
+    };
+    let opened = tokio::select! {
+        _ = join_all((0..50).map(|_| client.stream(PODS))) => 50,
+        opened = get => opened,
+    };
+    assert!(opened < 45, "the GET came after {opened} of 50 watches");
 }
 
 #[tokio::test]

@@ -67,6 +67,8 @@ pub(crate) enum Sharing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct OwnerId(pub u64);
 
+type DialTurn = tokio::sync::Mutex<Option<(Instant, Failure)>>;
+
 struct ConnPool {
     backend: Weak<Backend>,
     /// Gone when the certificates have been replaced.
@@ -77,8 +79,8 @@ struct ConnPool {
     /// may be full of watches. Each sweep resets it, so that the first connections fill up and the last ones can close.
     search_from: [Cell<usize>; 2],
     /// Held while an HTTP/2 connection is opened, since one serves all who wait for it. It holds the latest failure,
-    /// which those who waited share.
-    dialling: Arc<tokio::sync::Mutex<Option<(Instant, Failure)>>>,
+    /// which those who waited share. Short requests have one of their own, so that they never queue behind watches.
+    dialling: [Arc<DialTurn>; 2],
     lacks_http2: Cell<bool>,
     last_connected: Cell<Option<Instant>>,
 }
@@ -122,7 +124,7 @@ pub(crate) async fn open(pool: &Arc<Pool>, backend: &Arc<Backend>, key: PoolKey)
     let mut dialling = None;
     if key.sharing.is_multiplexed() && !conn_pool.lacks_http2.get() {
         let asked = Instant::now();
-        let last_failure = conn_pool.dialling.clone().lock_owned().await;
+        let last_failure = conn_pool.dialling[usize::from(key.is_long_lived)].clone().lock_owned().await;
         if let Some(checkout) = try_checkout(pool, backend, key) {
             return Ok(checkout);
         }
@@ -179,7 +181,7 @@ impl ConnPool {
                 http1: Rc::default(),
                 http2: RefCell::default(),
                 search_from: Default::default(),
-                dialling: Arc::default(),
+                dialling: Default::default(),
                 lacks_http2: Cell::new(false),
                 last_connected: Cell::new(None),
             })

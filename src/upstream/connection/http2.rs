@@ -30,9 +30,11 @@ const STREAM_WINDOW: u32 = 512 * 1024;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// For a backend that sets no limit, or a very high one.
 const MAX_STREAMS: usize = 250;
-/// Watches leave one stream in this many to short requests. When thousands arrive at once, they queue for new
-/// connections, and a short request would wait behind them all.
+/// Watches leave one stream in this many to short requests, which would otherwise wait for a handshake just when
+/// thousands of watches keep the backend busy with theirs.
 const STREAMS_PER_RESERVED: usize = 50;
+/// Under this stream limit, a reserve would cost too many more connections.
+const MIN_STREAMS_FOR_RESERVE: usize = 8;
 /// A cancelled stream's handler runs on for a moment. Go's server counts it against the stream limit meanwhile: it
 /// queues later requests, and closes the connection when 400 wait (`scheduleHandler`). So the slot stays taken this long.
 const CANCELLED_SLOT_REST: Duration = Duration::from_secs(5);
@@ -115,7 +117,8 @@ impl Http2Conn {
     /// None when the connection is full, stalled or closing.
     pub(super) fn checkout(self: &Rc<Self>, is_long_lived: bool) -> Option<StreamSlot> {
         let most = self.sender.current_max_send_streams().clamp(1, MAX_STREAMS);
-        let limit = if is_long_lived { most - most / STREAMS_PER_RESERVED } else { most };
+        let leaves_reserve = is_long_lived && most >= MIN_STREAMS_FOR_RESERVE;
+        let limit = if leaves_reserve { most - most.div_ceil(STREAMS_PER_RESERVED) } else { most };
         if self.stall.is_stalled() || self.open.get() + self.resting_slots() >= limit {
             return None;
         }

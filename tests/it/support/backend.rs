@@ -323,6 +323,9 @@ async fn serve(tcp: TcpStream, mock: Arc<Mock>, mut closed: watch::Receiver<bool
     let behaviour = mock.behaviour.lock().unwrap().clone();
     let alpn: &[&str] = if behaviour.http == Http::H2 { &["h2", "http/1.1"] } else { &["http/1.1"] };
     let acceptor = TlsAcceptor::from(Arc::new(tls::server(&behaviour.cert, behaviour.tls_versions, alpn)));
+    if !behaviour.handshake_delay.is_zero() {
+        tokio::time::sleep(behaviour.handshake_delay).await;
+    }
     let handshake = acceptor.accept(tcp).await;
     let connection = {
         let mut record = mock.record.lock().unwrap();

@@ -31,6 +31,7 @@ pub struct Behaviour {
     /// The highest version offered.
     pub http: Http,
     pub stream_limit: u32,
+    pub handshake_delay: std::time::Duration,
     /// The next HTTP/2 connection gets a GOAWAY that leaves out its first stream. Turns itself off.
     pub goaway_before_first_stream: bool,
     pub readyz: Readyz,
@@ -57,6 +58,7 @@ impl Default for Behaviour {
             tls_versions: rustls::ALL_VERSIONS,
             http: Http::H2,
             stream_limit: 100,
+            handshake_delay: std::time::Duration::ZERO,
             goaway_before_first_stream: false,
             readyz: Readyz::Ok,
             front_proxy: FrontProxy::Trusted,
