@@ -103,7 +103,8 @@ enum VerbPrefix {
 
 impl RequestInfo {
     pub fn new(method: &Method, uri: &Uri, is_upgrade: bool) -> Self {
-        let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+        let sent = uri.path();
+        let path = if sent.contains('%') { percent_decode_str(sent).decode_utf8_lossy() } else { sent.into() };
         let parsed = PathParts::parse(&path);
         let names_resource = parsed.is_some();
         let (parts, prefix) = parsed.unwrap_or_default();
@@ -214,24 +215,27 @@ impl RequestInfo {
 impl PathParts {
     /// `None` for a path that names no resource.
     fn parse(path: &str) -> Option<(Self, Option<VerbPrefix>)> {
-        let range = |segment: &str| {
+        // As bytes, since splitting text searches for each slash at a cost that such short segments do not repay.
+        let range = |segment: &[u8]| {
             let start = (segment.as_ptr().addr() - path.as_ptr().addr()) as u32;
             start..start + segment.len() as u32
         };
-        let absent = &path[..0];
-        let mut segments = path.trim_matches('/').split('/').peekable();
+        let absent = &path.as_bytes()[..0];
+        let mut segments = path.trim_matches('/').as_bytes().split(|byte| *byte == b'/').peekable();
         let group = match segments.next()? {
-            "api" => absent,
-            "apis" => segments.next()?,
+            b"api" => absent,
+            b"apis" => segments.next()?,
             _ => return None,
         };
         let version = segments.next()?;
-        let prefix = segments.next_if(|segment| matches!(*segment, "watch" | "proxy"));
-        let prefix = prefix.map(|prefix| if prefix == "watch" { VerbPrefix::Watch } else { VerbPrefix::Proxy });
+        let prefix = segments.next_if(|segment| matches!(*segment, b"watch" | b"proxy"));
+        let prefix = prefix.map(|prefix| if prefix == b"watch" { VerbPrefix::Watch } else { VerbPrefix::Proxy });
         segments.peek()?;
         let (namespace, rest) = match std::array::from_fn::<_, 5, _>(|_| segments.next().unwrap_or(absent)) {
-            [resource @ "namespaces", name, sub @ ("" | "status" | "finalize"), ..] => (name, [resource, name, sub]),
-            ["namespaces", namespace, resource, name, sub] => (namespace, [resource, name, sub]),
+            [resource @ b"namespaces", name, sub @ (b"" | b"status" | b"finalize"), ..] => {
+                (name, [resource, name, sub])
+            }
+            [b"namespaces", namespace, resource, name, sub] => (namespace, [resource, name, sub]),
             [resource, name, sub, _, _] => (absent, [resource, name, sub]),
         };
         let [resource, name, subresource] = rest.map(range);

@@ -37,8 +37,8 @@ impl MinorVersion {
 
     /// From a User-Agent such as `kubelet/v1.34.3 (linux/amd64) kubernetes/df11db1`.
     pub(crate) fn of_component(user_agent: &str) -> Option<Self> {
-        let (program, version) = user_agent.split_once("/v")?;
-        if COMPONENTS.contains(&program) { Self::parse(version) } else { None }
+        let (program, version) = user_agent.split_once('/')?;
+        if COMPONENTS.contains(&program) { Self::parse(version.strip_prefix('v')?) } else { None }
     }
 
     fn parse(text: &str) -> Option<Self> {
