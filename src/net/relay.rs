@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep};
 
 use self::flow::Flow;
 use super::Buffer;
@@ -76,7 +76,12 @@ pub(crate) struct Relay<C, B, I> {
     down: Flow,
     timeouts: RelayTimeouts,
     /// Absent while nothing can time out, which is the usual state of thousands of relays.
-    timer: Option<Pin<Box<Sleep>>>,
+    timer: Option<Box<Timer>>,
+}
+
+struct Timer {
+    sleep: Pin<Box<Sleep>>,
+    /// The relay's bytes and its stage when this was last set.
     progress: (u64, u8),
 }
 
@@ -87,8 +92,7 @@ impl<C: RelayStream, B: RelayStream, I: Inspector> Relay<C, B, I> {
         let mut down = Flow::new(backend.1);
         up.inspect(&mut flow::Up(&mut inspector));
         down.inspect(&mut flow::Down(&mut inspector));
-        let progress = (u64::MAX, 0);
-        Self { client: client.0, backend: backend.0, inspector, up, down, timeouts, timer: None, progress }
+        Self { client: client.0, backend: backend.0, inspector, up, down, timeouts, timer: None }
     }
 
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<RelayEnd> {
@@ -147,10 +151,10 @@ impl<C: RelayStream, B: RelayStream, I: Inspector> Relay<C, B, I> {
         };
         let Some(limit) = limit else { return Poll::Pending };
         let progress = (self.total_bytes(), stage);
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(Instant::now() + limit)));
-        if std::mem::replace(&mut self.progress, progress) != progress {
-            timer.as_mut().reset(Instant::now() + limit);
+        let timer = self.timer.get_or_insert_with(|| Box::new(Timer { sleep: Box::pin(sleep(limit)), progress }));
+        if std::mem::replace(&mut timer.progress, progress) != progress {
+            timer.sleep.as_mut().reset(Instant::now() + limit);
         }
-        timer.as_mut().poll(cx)
+        timer.sleep.as_mut().poll(cx)
     }
 }
