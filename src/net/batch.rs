@@ -21,8 +21,9 @@ const RECORD: usize = 16 * 1024;
 /// With the records' own bytes, this fits the buffer limit that connections give rustls.
 const WRITE_AT_ONCE: usize = BLOCK - RECORD;
 /// h2 reads until the socket is empty, which can be megabytes. After this much the streams get a turn, so that they
-/// find their data in the CPU's cache, and a small response does not wait for a large one.
-const READ_PER_TURN: usize = 128 * 1024;
+/// find their data in the CPU's cache, and a small response does not wait for a large one. A turn's last read
+/// usually goes less than a record past this, so that all of it still leaves in one write.
+const READ_PER_TURN: usize = WRITE_AT_ONCE - RECORD;
 
 /// A TLS stream that can encrypt now and write later.
 pub(crate) trait Encrypt: AsyncWrite + Unpin {
