@@ -19,6 +19,7 @@ mod permit;
 mod pipeline;
 mod refusal;
 mod response;
+mod saved_headers;
 mod slots;
 mod stage;
 mod usage;

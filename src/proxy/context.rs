@@ -52,14 +52,12 @@ pub(crate) struct RequestContext {
     pub end: Cell<End>,
     /// How long protection made it wait.
     pub waited: Cell<Duration>,
-    /// Until when it may wait for front-proxy checks, once it has begun to.
-    pub verdict_due: Cell<Option<tokio::time::Instant>>,
     status: Cell<Option<StatusCode>>,
     /// What it has added to its connection's `head_bytes`.
     head_bytes: Cell<usize>,
-    user_agent: OnceCell<Box<str>>,
+    user_agent: OnceCell<Rc<str>>,
     /// Kept only for the access log.
-    audit_id: OnceCell<Box<str>>,
+    audit_id: OnceCell<Rc<str>>,
     tracker: RefCell<UsageTracker>,
     /// Present while it has used something that is still to be charged.
     sampling: Cell<Option<SamplingKey>>,
@@ -124,7 +122,6 @@ impl RequestContext {
             bytes: Cell::new(0),
             end: Cell::new(End::ClientClosed),
             waited: Cell::new(Duration::ZERO),
-            verdict_due: Cell::new(None),
             status: Cell::new(None),
             head_bytes: Cell::new(0),
             user_agent: OnceCell::new(),
@@ -145,7 +142,9 @@ impl RequestContext {
     /// From here on, it is charged to its client.
     pub(crate) fn note_request(self: &Rc<Self>, headers: &HeaderMap) {
         if let Some(agent) = headers.get(USER_AGENT) {
-            self.user_agent.get_or_init(|| kept(agent));
+            let latest = self.conn.latest_agent.take().filter(|latest| latest.as_bytes() == agent.as_bytes());
+            let agent = self.user_agent.get_or_init(|| latest.unwrap_or_else(|| kept(agent)));
+            self.conn.latest_agent.set(Some(agent.clone()));
         }
         self.start_sampling();
     }
@@ -235,7 +234,7 @@ impl RequestContext {
     pub(crate) fn register_stream(&self, in_flight: InFlightGuard) -> StreamHandle {
         let user = self.identity.borrow().as_ref().and_then(Identity::user).map(|user| user.name.clone());
         let topic = Topic::of(self.info.group(), self.info.resource());
-        StreamHandle::new(in_flight, self.conn.info.peer, user, topic)
+        StreamHandle::new(in_flight, self.conn.info.peer.ip(), user, topic)
     }
 
     fn write_access_log(&self) {
@@ -319,7 +318,7 @@ impl Drop for RequestContext {
 }
 
 /// A copy, since the header itself would keep the buffer that it was read into.
-fn kept(value: &HeaderValue) -> Box<str> {
+fn kept(value: &HeaderValue) -> Rc<str> {
     String::from_utf8_lossy(&value.as_bytes()[..value.len().min(MAX_HEADER_BYTES)]).into()
 }
 

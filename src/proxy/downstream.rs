@@ -18,6 +18,7 @@ use super::buffer_budget::ConnBuffers;
 use super::client_cert::{ChainCheck, ClientCert};
 use super::identity::{Identity, Presented, TokenInfo};
 use super::listener::{ListenerState, Routing};
+use super::saved_headers::SavedHeaders;
 use crate::config::{self, Mode};
 use crate::failure::Handshake;
 use crate::k8s::identity::{Reserved, possible_tokens};
@@ -57,6 +58,9 @@ pub(crate) struct DownstreamConn {
     /// The size of its open requests' heads.
     pub head_bytes: Cell<usize>,
     pub buffers: ConnBuffers,
+    pub saved_headers: SavedHeaders,
+    /// Its requests share one copy of their User-Agent, for as long as that stays the same.
+    pub latest_agent: Cell<Option<Rc<str>>>,
     /// For requests that need a backend connection to themselves, until their responses begin.
     pub http1_permits: Semaphore,
     /// Held by the watch that tries a new token for the others, until its response begins.
@@ -126,6 +130,8 @@ impl DownstreamConn {
             openapi_backend: Cell::new(None),
             head_bytes: Cell::new(0),
             buffers: ConnBuffers::default(),
+            saved_headers: SavedHeaders::default(),
+            latest_agent: Cell::new(None),
             http1_permits: Semaphore::new(HTTP1_PERMITS),
             token_gate: Semaphore::new(1),
             chain,

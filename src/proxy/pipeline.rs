@@ -54,7 +54,7 @@ impl Default for Pipeline {
 }
 
 impl Pipeline {
-    pub(crate) fn call(&self, call: Call) -> impl Future<Output = Outcome> + use<> {
+    pub(crate) fn call(&self, call: Box<Call>) -> impl Future<Output = Outcome> + use<> {
         self.0.clone().oneshot(call)
     }
 }

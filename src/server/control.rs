@@ -423,7 +423,7 @@ fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup
     for stream in backends.iter().flat_map(|backend| backend.streams()) {
         let info = &stream.info;
         if let Some(client) = info.client {
-            *counts.entry((info.kind, client.ip(), info.user.clone())).or_default() += 1;
+            *counts.entry((info.kind, client, info.user.clone())).or_default() += 1;
         }
     }
     let holders = counts.into_iter().map(|((kind, client, user), count)| ClientUsage {

@@ -1,7 +1,7 @@
 //! A backend's open streams, as the control thread sees them, and the commands by which it moves or ends them.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -54,7 +54,7 @@ pub(crate) enum Mobility {
 pub(crate) struct StreamInfo {
     /// `Request` stands for a pooled connection, which has no client of its own.
     pub kind: WorkKind,
-    pub client: Option<SocketAddr>,
+    pub client: Option<IpAddr>,
     pub user: Option<Arc<str>>,
     pub(super) topic: Topic,
     pub(super) placement: Guarded<Placement>,
@@ -95,7 +95,7 @@ impl StreamInfo {
 }
 
 impl StreamHandle {
-    pub(crate) fn new(in_flight: InFlightGuard, client: SocketAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
+    pub(crate) fn new(in_flight: InFlightGuard, client: IpAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
         let (backend, kind) = (in_flight.backend(), in_flight.kind());
         let info = StreamInfo { kind, client: Some(client), user, topic, ..StreamInfo::pooled(backend) };
         Self { registration: backend.registry.register(info), in_flight }

@@ -159,9 +159,9 @@ fn serve_stream(
             let (mut head, body) = response.into_parts();
             // Never the same twice, so it is kept out of the compression table, where it would only slow each search.
             head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
-            let stream = respond.send_response(Response::from_parts(head, ()), body.is_end());
-            if let Ok(stream) = stream
-                && !body.is_end()
+            let is_end = body.is_end();
+            if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), is_end)
+                && !is_end
             {
                 sending = Some((BodySender::new(stream), body));
             }

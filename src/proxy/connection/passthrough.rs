@@ -113,7 +113,7 @@ async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandl
         }
         let backend = in_flight.backend();
         let failure = match connection::passthrough(pool, backend, info.peer, info.local).await {
-            Ok(stream) => return Some((stream, StreamHandle::new(in_flight, info.peer, None, Topic::default()))),
+            Ok(stream) => return Some((stream, StreamHandle::new(in_flight, info.peer.ip(), None, Topic::default()))),
             Err(failure) => failure,
         };
         tracing::debug!(backend = %backend.address, %failure, "attempt failed");

@@ -17,9 +17,9 @@ use crate::proxy::refusal::{MAX_HEADER_FIELDS, Refusal};
 #[derive(Clone)]
 pub(crate) struct Admit<S>(pub S);
 
-impl<S> Service<Call> for Admit<S>
+impl<S> Service<Box<Call>> for Admit<S>
 where
-    S: Service<Call, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
+    S: Service<Box<Call>, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
 {
     type Response = Forwarded;
     type Error = Refusal;
@@ -29,7 +29,7 @@ where
         self.0.poll_ready(cx)
     }
 
-    fn call(&mut self, mut call: Call) -> PendingOutcome {
+    fn call(&mut self, mut call: Box<Call>) -> PendingOutcome {
         match admit(&mut call.head, &call.context.conn) {
             Ok(()) => self.0.call(call),
             Err(refusal) => refuse(refusal),

@@ -42,7 +42,7 @@ where
 }
 
 fn check(request: &IdentifiedCall) -> Result<(), Denial> {
-    let Call { head, context, .. } = &request.call;
+    let Call { head, context, .. } = &*request.call;
     let conn = &context.conn;
     let holder = PermitHolder::Request(conn.clone(), conn.presented(&request.auth.identity, &head.headers));
     // apilb's own request lives under the permit of the client's.

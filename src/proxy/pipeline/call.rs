@@ -1,5 +1,6 @@
 //! What goes into the pipeline, and what comes out.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use http::request::Parts;
 use http::{HeaderName, Method, Request, Response, Uri};
+use tokio::time::Instant;
 
 use super::meter::ReadMeter;
 use crate::k8s::request::RequestInfo;
@@ -22,13 +24,15 @@ use crate::upstream::{Backend, InFlightGuard, WorkKind};
 /// For the few bytes of an answer that decide what becomes of the request.
 const PEEK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A request on its way to a backend.
+/// A request on its way to a backend. It travels in a box, since each layer and each future would copy it.
 pub(crate) struct Call {
     pub head: Parts,
     pub body: ReplayBody,
     pub context: Rc<RequestContext>,
     /// The backend for its first attempt, where a layer has chosen that.
     pub placed: Option<InFlightGuard>,
+    /// Until when it may wait for front-proxy checks, once it has begun to.
+    pub verdict_due: OnceCell<Instant>,
 }
 
 /// A backend's response.
@@ -53,12 +57,12 @@ pub(crate) fn refuse(refusal: Refusal) -> PendingOutcome {
 }
 
 impl Call {
-    pub(crate) fn new(head: Parts, body: ReplayBody, context: Rc<RequestContext>) -> Self {
-        Self { head, body, context, placed: None }
+    pub(crate) fn new(head: Parts, body: ReplayBody, context: Rc<RequestContext>) -> Box<Self> {
+        Box::new(Self { head, body, context, placed: None, verdict_due: OnceCell::new() })
     }
 
     /// A GET of apilb's own in this call's name, with only these of its headers.
-    pub(super) fn question(&self, path: &str, headers: &[HeaderName], backend: Arc<Backend>) -> Option<Self> {
+    pub(super) fn question(&self, path: &str, headers: &[HeaderName], backend: Arc<Backend>) -> Option<Box<Self>> {
         let (mut head, ()) = Request::new(()).into_parts();
         let mut uri = self.head.uri.clone().into_parts();
         uri.path_and_query = Some(path.parse().ok()?);

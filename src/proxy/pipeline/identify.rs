@@ -29,7 +29,7 @@ pub(crate) struct Identify<S>(pub S);
 
 /// A call that has passed this layer.
 pub(crate) struct IdentifiedCall {
-    pub call: Call,
+    pub call: Box<Call>,
     pub auth: AuthContext,
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct AuthContext {
     pub key: PoolKey,
 }
 
-impl<S> Service<Call> for Identify<S>
+impl<S> Service<Box<Call>> for Identify<S>
 where
     S: Service<IdentifiedCall, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
 {
@@ -52,7 +52,7 @@ where
         self.0.poll_ready(cx)
     }
 
-    fn call(&mut self, call: Call) -> PendingOutcome {
+    fn call(&mut self, call: Box<Call>) -> PendingOutcome {
         match AuthContext::of(&call) {
             Ok(auth) => self.0.call(IdentifiedCall { call, auth }),
             Err(refusal) => refuse(refusal),

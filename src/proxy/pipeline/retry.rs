@@ -23,7 +23,7 @@ use crate::upstream::{BackendState, FrontProxyVerdict, InFlightGuard, PickHints,
 const MAX_NOT_TAKEN_RETRIES: usize = 8;
 /// For a read on a connection that stopped moving. What stopped one may have stopped the others, and the read cannot have.
 const MAX_STALLED_RETRIES: usize = 3;
-/// A certificate user waits this long in all for front-proxy checks, which usually take milliseconds.
+/// A certificate user's call waits this long, over all its attempts, for front-proxy checks, which usually take milliseconds.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
@@ -50,14 +50,14 @@ impl Service<IdentifiedCall> for Retry {
     }
 }
 
-async fn send_once(call: Call, auth: AuthContext, in_flight: InFlightGuard) -> Outcome {
+async fn send_once(call: Box<Call>, auth: AuthContext, in_flight: InFlightGuard) -> Outcome {
     match attempt(&call, &auth, in_flight.backend()).await {
         Ok(response) => Ok(Forwarded { response, in_flight, meter: None }),
         Err(failure) => Err(Refusal::Backends(vec![(in_flight.backend().address, failure)])),
     }
 }
 
-async fn send_with_retries(mut call: Call, mut auth: AuthContext) -> Outcome {
+async fn send_with_retries(mut call: Box<Call>, mut auth: AuthContext) -> Outcome {
     let mut placed = call.placed.take();
     let (context, conn) = (&call.context, &call.context.conn);
     let (mut hints, mut failed) = (PickHints::default(), Vec::new());
@@ -75,7 +75,7 @@ async fn send_with_retries(mut call: Call, mut auth: AuthContext) -> Outcome {
                 context.backend.set(Some(unserved.in_flight.backend().address));
                 return Ok(*unserved);
             }
-            if hints.certified && Box::pin(wait_for_verdict(context, &hints)).await {
+            if hints.certified && Box::pin(wait_for_verdict(&call, &hints)).await {
                 continue;
             }
             return Err(no_backend_left(&conn.pool, &hints, failed));
@@ -168,7 +168,7 @@ pub(crate) fn pick_hints(context: &RequestContext, auth: &AuthContext) -> PickHi
 pub(crate) async fn wait_for_candidate(IdentifiedCall { call, auth }: &IdentifiedCall) -> bool {
     let (pool, hints) = (&call.context.conn.pool, pick_hints(&call.context, auth));
     pool.has_candidate(&hints)
-        || hints.certified && Box::pin(wait_for_verdict(&call.context, &hints)).await && pool.has_candidate(&hints)
+        || hints.certified && Box::pin(wait_for_verdict(call, &hints)).await && pool.has_candidate(&hints)
 }
 
 pub(crate) fn work_kind(class: Class) -> WorkKind {
@@ -181,10 +181,9 @@ pub(crate) fn work_kind(class: Class) -> WorkKind {
 }
 
 /// Whether a backend has passed the front-proxy check, or one that was being checked has got its verdict.
-async fn wait_for_verdict(context: &RequestContext, hints: &PickHints) -> bool {
-    let pool = &context.conn.pool;
-    let due = context.verdict_due.get().unwrap_or_else(|| Instant::now() + VERDICT_TIMEOUT);
-    context.verdict_due.set(Some(due));
+async fn wait_for_verdict(call: &Call, hints: &PickHints) -> bool {
+    let pool = &call.context.conn.pool;
+    let due = *call.verdict_due.get_or_init(|| Instant::now() + VERDICT_TIMEOUT);
     if Instant::now() >= due {
         return false;
     }

@@ -211,9 +211,7 @@ impl Drop for ResponseBody {
         self.end_stall();
         if self.is_end() {
             self.meter.iter_mut().for_each(|meter| meter.note_end());
-        }
-        if self.context.end.get() == End::ClientClosed && self.is_end() {
-            self.context.end.set(End::Complete);
+            self.context.end.update(|end| if end == End::ClientClosed { End::Complete } else { end });
         }
     }
 }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use http::header::ACCEPT_ENCODING;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, Version};
+use http::{HeaderMap, Request, StatusCode, Uri, Version};
 use tracing::Instrument;
 use tracing::field::display;
 
 use crate::config::Balance;
 use crate::proxy::context::RequestContext;
+use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::pipeline::{Call, Forwarded, Pipeline};
 use crate::proxy::refusal::Refusal;
 use crate::upstream::connection::ReplayBody;
@@ -44,7 +44,7 @@ pub(super) struct SavedRequest {
     pub pipeline: Pipeline,
     pub uri: Uri,
     version: Version,
-    headers: HeaderMap,
+    headers: Rc<HeaderMap>,
 }
 
 /// A stream's link to its client's connection, its pool and the pipeline.
@@ -55,19 +55,15 @@ pub(super) struct Reopener {
 }
 
 impl SavedRequest {
-    pub(super) fn new(pipeline: &Pipeline, head: &Parts) -> Self {
-        let mut headers = HeaderMap::with_capacity(head.headers.keys_len());
-        // We read the answer, so compressing it would only cost both sides.
-        for (name, value) in head.headers.iter().filter(|(name, _)| *name != ACCEPT_ENCODING) {
-            headers.append(name, HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone()));
-        }
+    pub(super) fn new(pipeline: &Pipeline, head: &Parts, conn: &DownstreamConn) -> Self {
+        let headers = conn.saved_headers.save(&head.headers);
         let uri = head.uri.to_string().try_into().unwrap_or_else(|_| head.uri.clone());
         Self { pipeline: pipeline.clone(), uri, version: head.version, headers }
     }
 
-    pub(super) fn call(&self, uri: Uri, context: Rc<RequestContext>) -> Call {
+    pub(super) fn call(&self, uri: Uri, context: Rc<RequestContext>) -> Box<Call> {
         let (mut head, ()) = Request::new(()).into_parts();
-        (head.version, head.uri, head.headers) = (self.version, uri, self.headers.clone());
+        (head.version, head.uri, head.headers) = (self.version, uri, HeaderMap::clone(&self.headers));
         Call::new(head, ReplayBody::EMPTY, context)
     }
 }

@@ -114,10 +114,11 @@ mod tests {
     use crate::upstream::{InFlightGuard, StreamHandle, Topic};
 
     fn backend_with_watches(count: usize) -> (Arc<Backend>, Vec<StreamHandle>) {
-        let address = "127.0.0.1:6443".parse().unwrap();
+        let address = std::net::SocketAddr::from(([127, 0, 0, 1], 6443));
         let backend = Arc::new(Backend::new("localhost:6443".parse().unwrap(), address));
         let in_flight = || InFlightGuard::new(backend.clone(), WorkKind::Watch);
-        let watches = (0..count).map(|_| StreamHandle::new(in_flight(), address, None, Topic::default())).collect();
+        let watches =
+            (0..count).map(|_| StreamHandle::new(in_flight(), address.ip(), None, Topic::default())).collect();
         (backend, watches)
     }
 

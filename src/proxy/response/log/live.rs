@@ -38,7 +38,7 @@ impl LogRequest {
         head.uri = query.with_timestamps(&head.uri)?;
         // An apiserver never compresses a log, but something in between might.
         head.headers.remove(ACCEPT_ENCODING);
-        Some(Box::new(Self { request: SavedRequest::new(pipeline, head), query }))
+        Some(Box::new(Self { request: SavedRequest::new(pipeline, head, &context.conn), query }))
     }
 
     pub(crate) fn can_read(response_headers: &HeaderMap) -> bool {

@@ -45,7 +45,7 @@ impl WatchRequest {
     /// Asks for the bookmarks that moving a watch takes. `None` for any other request.
     pub(crate) fn prepare(pipeline: &Pipeline, Call { head, body, context, .. }: &mut Call) -> Option<Box<Self>> {
         let query = context.info.watch?;
-        let request = SavedRequest::new(pipeline, head);
+        let request = SavedRequest::new(pipeline, head, &context.conn);
         let may_move = context.conn.binding().config.move_watches && body.is_empty();
         let wants_table = accepted(&head.headers).any(|range| range.contains("as=Table"));
         let mut bookmarks_added = false;
