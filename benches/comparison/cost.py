@@ -122,7 +122,8 @@ def print_comparison(among: Sequence[Proxy], units: dict[str, str], medians: lis
     for index, (name, unit) in enumerate(units.items()):
         shown = [rounded(figures[index]) if figures else "failed" for figures in medians]
         row = {proxy: figures[index] for proxy, figures in zip(among, medians) if figures}
-        ours = row.pop(among[0], None) if among[0].program == "apilb" else None
+        ours = row.get(among[0]) if among[0].program == "apilb" else None
         # Without every peer's figure, the best is not known.
-        best = min(row.values(), default=0) if all(medians) else 0
+        peers = [row.get(proxy, 0) for proxy in among if proxy.program != "apilb"]
+        best = min(peers, default=0)
         print_row(name, unit, *shown, f"{ours / best:.2f}" if ours and best > 0 else "")

@@ -40,7 +40,7 @@ def main() -> int:
             elif name == "drain":
                 drain.report(rig, options.watches or drain.SIZES)
             elif name == "apiserver":
-                rig.failures += run_in_cluster(rig.programs.apilb) != 0
+                rig.failures += run_in_cluster(rig.programs.apilb, is_named=bool(options.apilb)) != 0
         return 1 if rig.failures else 0
     return 1
 
@@ -58,10 +58,12 @@ def bench(options: argparse.Namespace) -> Iterator[Rig]:
         yield Rig(Path(folder), programs, proxies, options.rounds, shrink=10 if options.quick else 1)
 
 
-def run_in_cluster(apilb: Path) -> int:
+def run_in_cluster(apilb: Path, is_named: bool) -> int:
     sys.stdout.flush()
     script = {"APILB": str(apilb), "APILB_CLUSTER_SCRIPT": str(tools.CHECKOUT / "benches/real_apiservers.py")}
-    command: list[str | Path] = [tools.CHECKOUT / "tests/cluster/run", *sys.argv[1:], "--apilb", apilb]
+    command: list[str | Path] = [tools.CHECKOUT / "tests/cluster/run", *sys.argv[1:]]
+    if not is_named:
+        command += ["--apilb", apilb]
     return subprocess.run(command, env=os.environ | script).returncode
 
 
@@ -81,7 +83,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="a tenth of the work, to see that it runs")
     parser.add_argument("--watches", type=int, action="append", metavar="N", help="for drain; default: 10000, 100000")
     parser.add_argument("--only", action="append", choices=["apilb", "nginx", "haproxy"], help="may be repeated")
-    parser.add_argument("--apilb", metavar="PATH", help="default: a release build of this checkout")
+    builds = "may be repeated, to compare builds; default: a release build of this checkout"
+    parser.add_argument("--apilb", action="append", metavar="PATH", help=builds)
     current = f"may be repeated; default: Debian {tools.SUITE}'s"
     parser.add_argument("--nginx", action="append", metavar="PATH", help=current)
     parser.add_argument("--haproxy", action="append", metavar="PATH", help=f"{current}, and the one on PATH")

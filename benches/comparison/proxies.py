@@ -206,7 +206,10 @@ defaults
 
 def lineup(programs: Programs) -> list[Proxy]:
     """Each program, once terminating and once in passthrough."""
-    proxies = [Proxy("apilb", "apilb", mode, partial(apilb, programs.apilb, mode)) for mode in (True, False)]
+    builds = [("apilb", programs.apilb), *programs.other_builds.items()]
+    proxies = [
+        Proxy(name, "apilb", mode, partial(apilb, path, mode)) for name, path in builds for mode in (True, False)
+    ]
     for peer in programs.peers:
         proxy = partial(Proxy, peer.name, peer.program)
         if peer.program == "nginx":

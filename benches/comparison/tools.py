@@ -34,18 +34,21 @@ class Peer:
 @dataclass(frozen=True)
 class Programs:
     apilb: Path
+    # By the name that each was given. They take turns with the rest, and get no ratio.
+    other_builds: dict[str, Path]
     # The first is an nginx, which is also the stand-in backend.
     peers: list[Peer]
 
 
-def find(apilb: str | None, nginx: list[str] | None, haproxy: list[str] | None) -> Programs:
+def find(apilb: list[str] | None, nginx: list[str] | None, haproxy: list[str] | None) -> Programs:
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     install([package for program, package in PACKAGES.items() if not shutil.which(program)])
     peers = [find_nginx(which(path)) for path in nginx or [current("nginx")]]
     # An older HAProxy is the cheaper one in some workloads, so the machine's own runs too.
     haproxy = haproxy or [current("haproxy"), *filter(None, [shutil.which("haproxy")])]
     peers += [Peer("haproxy", path, version(r"version ([\d.]+)", output(path, "-v"))) for path in map(which, haproxy)]
-    return Programs(which(apilb) if apilb else build(), peers)
+    ours, *others = apilb or [str(build())]
+    return Programs(which(ours), {name: which(name) for name in others}, peers)
 
 
 def find_nginx(path: Path) -> Peer:
