@@ -47,7 +47,7 @@ pub(crate) fn run(args: DemoArgs) -> Exit {
     if args.json {
         output(format_args!("{}\n", serde_json::to_string(&report).expect("the demo's paths are UTF-8")));
     } else {
-        output(report.text(args.flood));
+        output(report.text(mode, args.flood));
     }
     demo.wait();
     Exit::Success
@@ -87,7 +87,7 @@ impl DemoReport {
         }
     }
 
-    fn text(&self, flood: Option<Duration>) -> String {
+    fn text(&self, mode: Mode, flood: Option<Duration>) -> String {
         let Self { server, admin, .. } = self;
         let stand_ins: Vec<_> = self.stand_ins.iter().map(SocketAddr::to_string).collect();
         let (first, stand_ins) = (&stand_ins[0], stand_ins.join(", "));
@@ -98,6 +98,10 @@ impl DemoReport {
                 format!("One client floods the stand-ins for {duration}. To see who: {apilb} top --config {config}")
             }
             None => format!("To see a flood, and who causes it: {apilb} demo --flood"),
+        };
+        let drain = match mode {
+            Mode::Terminate => "--wait    # or the backend that has the watch, to see it move",
+            Mode::Passthrough => "   # new connections go to the others",
         };
         format!(
             "apilb is in front of three simulated apiservers. The proxy is real; the backends are not Kubernetes.
@@ -117,7 +121,7 @@ In another terminal, try:
   kubectl create configmap hello --from-literal=from=demo
   kubectl get configmaps --watch
   {apilb} status --config {config}
-  {apilb} drain api/{first} --config {config}    # or the backend that has the watch
+  {apilb} drain api/{first} --config {config} {drain}
   {apilb} doctor --kubeconfig {kubeconfig}
 
 {flood}
