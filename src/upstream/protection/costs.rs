@@ -82,7 +82,7 @@ pub(crate) struct Costs {
     /// By client and shape.
     waits: HashCache<Duration>,
     best_times: HashCache<BestTime>,
-    /// By shape and size. A table of their own, so that lists that are seen once cannot evict them.
+    /// By shape and size. A table of their own, so that a shape's many lists cannot evict its best time.
     shape_best_times: HashCache<BestTime>,
     hasher: RandomState,
 }
