@@ -166,19 +166,23 @@ async fn the_expiry_of_a_ca_in_a_bundle_counts_only_if_something_chains_to_it() 
 
 #[tokio::test]
 async fn memory_grows_with_pools_plus_certificates_and_not_with_their_product() {
-    const COUNT: usize = 300;
-    let certificates: Vec<_> = (0..COUNT).map(|n| Spec::server(&[&format!("c{n}.test")]).issue()).collect();
+    let (few, many) = (memory_with_pools_and_certificates(75).await, memory_with_pools_and_certificates(300).await);
+    // Four times the count takes under four times the memory. A TLS configuration for each pair makes that nine.
+    assert!(many < 5 * few, "{} MiB, then {} MiB", few >> 20, many >> 20);
+}
+
+async fn memory_with_pools_and_certificates(count: usize) -> usize {
+    let certificates: Vec<_> = (0..count).map(|n| Spec::server(&[&format!("c{n}.test")]).issue()).collect();
     let mut plan = also_serving(&certificates.iter().map(|cert| (cert, &[][..])).collect::<Vec<_>>());
     let backend = plan.backends[0].address.to_string();
-    for n in 0..COUNT {
+    for n in 0..count {
         plan = plan.set(
             &format!("pools.p{n}"),
             json!({"backends": backend, "ca": "ca.crt", "health": {"scheme": "tcp", "interval": "1m"}}),
         );
     }
-    let routes: Vec<_> = (0..COUNT).map(|n| json!({"names": format!("c{n}.test"), "pool": format!("p{n}")})).collect();
+    let routes: Vec<_> = (0..count).map(|n| json!({"names": format!("c{n}.test"), "pool": format!("p{n}")})).collect();
     let rig = plan.set("listeners.api.routes", routes).start().await;
-    assert!(serves(rig.dial().name("c299.test"), &certificates[299]).await);
-    // A TLS configuration for each pair takes 150 MiB.
-    assert!(rig.memory() < 64 << 20, "{} MiB", rig.memory() >> 20);
+    assert!(serves(rig.dial().name(&format!("c{}.test", count - 1)), &certificates[count - 1]).await);
+    rig.memory()
 }
