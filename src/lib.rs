@@ -18,6 +18,7 @@ mod k8s;
 mod kubeconfig;
 mod loadtest;
 mod net;
+mod pacing;
 mod proxy;
 mod server;
 mod telemetry;

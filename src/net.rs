@@ -18,4 +18,4 @@ pub(crate) use published::Published;
 pub(crate) use registry::{Registered, Registration, Registry};
 pub(crate) use socket::{DownstreamTls, Socket, UpstreamTls, keep_alive, linger, peer_has_closed};
 pub(crate) use splice::close_spare_pipes;
-pub(crate) use task::{Guarded, Task};
+pub(crate) use task::{Guarded, Task, spawn_task};

@@ -2,30 +2,13 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use tokio::task::AbortHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 /// A task on this thread, which ends when this is dropped.
-pub(crate) struct Task(Option<AbortHandle>);
+pub(crate) type Task = AbortOnDropHandle<()>;
 
-impl Task {
-    pub(crate) fn spawn(future: impl Future<Output = ()> + 'static) -> Self {
-        Self(Some(tokio::task::spawn_local(future).abort_handle()))
-    }
-
-    pub(crate) fn is_finished(&self) -> bool {
-        self.0.as_ref().is_none_or(AbortHandle::is_finished)
-    }
-
-    /// Lets it run to its own end.
-    pub(crate) fn detach(mut self) {
-        self.0 = None;
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.iter().for_each(AbortHandle::abort);
-    }
+pub(crate) fn spawn_task(future: impl Future<Output = ()> + 'static) -> Task {
+    Task::new(tokio::task::spawn_local(future))
 }
 
 /// A mutex that outlives a panic: one failed connection must not take the others along.

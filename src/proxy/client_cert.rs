@@ -113,7 +113,7 @@ impl ChainCheck<'_> {
     }
 
     fn warn(&self, throttle: &Throttle, why: &str) {
-        if let Some(count) = throttle.admit() {
+        if let Some(count) = throttle.due() {
             tracing::warn!(client = %self.peer, sni = self.sni, count, "{why}");
         }
     }

@@ -96,9 +96,9 @@ impl Denial {
                 let (hits, throttle) =
                     all.entry(rule.clone()).or_insert_with(|| (RuleHits::default(), Throttle::new()));
                 hits.add(effect, HitClient { who: who.clone(), address: peer.ip() });
-                (rule.who.to_string(), throttle.admit())
+                (rule.who.to_string(), throttle.due())
             }
-            _ => (refused.as_str().to_owned(), THROTTLES[refused as usize].admit()),
+            _ => (refused.as_str().to_owned(), THROTTLES[refused as usize].due()),
         };
         if let Some(count) = count {
             let done = if effect == DenialEffect::Ended { "a stream was ended" } else { "access denied" };

@@ -76,7 +76,7 @@ impl Refusal {
             _ => counter.count(),
         }
         if code.is_server_error()
-            && let Some(count) = WARNINGS.admit()
+            && let Some(count) = WARNINGS.due()
         {
             tracing::warn!(%client, status = code.as_u16(), count, "{message}");
         }
@@ -192,7 +192,7 @@ impl Refusal {
 pub(crate) fn report_large_headers(client: SocketAddr, limit: usize) {
     static WARNINGS: Throttle = Throttle::new();
     OwnError::HeadersTooLarge.count();
-    if let Some(count) = WARNINGS.admit() {
+    if let Some(count) = WARNINGS.due() {
         let fix = "send fewer groups or a smaller token, or raise limits.header_bytes";
         tracing::warn!(%client, status = 431, count, fix, "{}", large_headers(limit));
     }

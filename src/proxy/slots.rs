@@ -107,7 +107,7 @@ fn refuse(socket: &impl AsFd, client: IpAddr, limit: Overload) {
     static WARNINGS: Throttle = Throttle::new();
     limit.count();
     let _ = socket2::SockRef::from(socket).set_linger(Some(Duration::ZERO));
-    if let Some(count) = WARNINGS.admit() {
+    if let Some(count) = WARNINGS.due() {
         let heaviest = TABLE.lock().heaviest(limit);
         tracing::warn!(
             %client,
@@ -129,7 +129,7 @@ fn report(Eviction { address, limit, .. }: &Eviction) {
         Overload::Descriptors => Evicted::Descriptors,
     }
     .count();
-    if let Some(count) = WARNINGS.admit() {
+    if let Some(count) = WARNINGS.due() {
         let (client, fix, limit) = (address, fix(*limit), limit.as_str());
         tracing::warn!(%client, limit, count, fix, "evicting the heaviest address's connections at a limit");
     }

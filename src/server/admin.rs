@@ -15,7 +15,7 @@ use super::listen_socket::ListenSocket;
 use super::process::{Process, ProcessPhase};
 use super::status::StatusReport;
 use super::{metrics, page};
-use crate::net::Task;
+use crate::net::{Task, spawn_task};
 use crate::proxy::{Denial, DenialEffect};
 
 /// A newer connection pushes out the oldest, so that stalled ones cannot keep a health check from its answer.
@@ -50,7 +50,7 @@ pub(crate) async fn serve(process: Rc<Process>, socket: Rc<ListenSocket>) {
         if open.0.len() >= MAX_CONNECTIONS {
             open.0.pop_front();
         }
-        open.0.push_back(Task::spawn(async { drop(tokio::time::timeout(CONNECTION_TIMEOUT, connection).await) }));
+        open.0.push_back(spawn_task(async { drop(tokio::time::timeout(CONNECTION_TIMEOUT, connection).await) }));
         // Lets this connection be answered before a flood of newer ones can push it out.
         tokio::task::yield_now().await;
     }
@@ -61,7 +61,7 @@ struct AdminConnections(VecDeque<Task>);
 
 impl Drop for AdminConnections {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Task::detach);
+        self.0.drain(..).for_each(|task| drop(task.detach()));
     }
 }
 

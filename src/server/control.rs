@@ -25,7 +25,7 @@ use super::status::StatusReport;
 use super::{handover, reload};
 use crate::acl::{AccessRules, BlockRule};
 use crate::config::HostPort;
-use crate::net::{self, Task};
+use crate::net::{self, Task, spawn_task};
 use crate::proxy;
 use crate::telemetry::clients;
 use crate::telemetry::panics::critical;
@@ -147,7 +147,7 @@ impl ControlSocket {
     pub(crate) fn serve(&mut self, process: &Rc<Process>) {
         let (listener, process) = (self.listener.clone(), process.clone());
         self.owns_file = true;
-        self.serving = Some(Task::spawn(critical("control socket", async move {
+        self.serving = Some(spawn_task(critical("control socket", async move {
             loop {
                 match listener.accept().await {
                     Ok((stream, _)) => drop(tokio::task::spawn_local(serve_connection(process.clone(), stream))),

@@ -87,7 +87,7 @@ impl ListenSocket {
                 Ok(accepted) => return accepted,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if let Some(count) = WARNINGS.admit() {
+                    if let Some(count) = WARNINGS.due() {
                         tracing::warn!(address = %self.address, %error, count, "cannot accept a connection; trying again");
                     }
                     tokio::time::sleep(Duration::from_millis(50)).await;

@@ -17,7 +17,7 @@ use super::listen_socket::{self, ListenSocket, SocketKey};
 use super::workers::Workers;
 use super::{access as access_rules, admin, control, reload};
 use crate::config::{Config, PoolKind};
-use crate::net::{Task, descriptors};
+use crate::net::{Task, descriptors, spawn_task};
 use crate::proxy::{self, ListenerState, Routing};
 use crate::telemetry::panics::critical;
 use crate::telemetry::{access, log};
@@ -240,7 +240,7 @@ impl Process {
             port.accepting = Some(match port.listener.clone() {
                 Some((name, state)) => {
                     tracing::info!(listener = &*name, address = %socket.address, "listening");
-                    Task::spawn(critical("accept loop", async move {
+                    spawn_task(critical("accept loop", async move {
                         loop {
                             let (stream, peer) = socket.accept().await;
                             process.workers.assign(stream, peer, &state);
@@ -249,7 +249,7 @@ impl Process {
                 }
                 None => {
                     tracing::info!(address = %socket.address, "admin listening");
-                    Task::spawn(critical("admin port", admin::serve(process, socket)))
+                    spawn_task(critical("admin port", admin::serve(process, socket)))
                 }
             });
         }

@@ -73,7 +73,7 @@ mod tests {
 
     use super::*;
     use crate::config::LogFormat;
-    use crate::net::Task;
+    use crate::net::spawn_task;
     use crate::telemetry::{Exposition, metrics};
 
     const CHILD: &str = "APILB_TEST_CHILD";
@@ -126,7 +126,7 @@ mod tests {
     fn a_connections_panic_ends_only_that_task_and_is_counted_without_its_data() {
         let (code, log) = in_own_process(async || {
             let connection = async {
-                let _owned = Task::spawn(critical("cancelled", std::future::pending()));
+                let _owned = spawn_task(critical("cancelled", std::future::pending()));
                 tokio::task::yield_now().await;
                 panic!("cannot parse {}", String::from("Bearer secret"));
             };

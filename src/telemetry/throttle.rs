@@ -14,7 +14,7 @@ impl Throttle {
     }
 
     /// Counts an event. If it is time to log, returns the number of events since the last line, this one included.
-    pub(crate) fn admit(&self) -> Option<u64> {
+    pub(crate) fn due(&self) -> Option<u64> {
         let (logged, count) = &mut *self.0.lock();
         *count += 1;
         logged.is_none_or(|logged| logged.elapsed() >= INTERVAL).then(|| {

@@ -22,7 +22,7 @@ use super::protection::Episode;
 use super::resolve::resolve;
 use super::{discovery, front_proxy, health, version};
 use crate::config::{Balance, Host};
-use crate::net::Task;
+use crate::net::{Task, spawn_task};
 use crate::telemetry::panics::critical;
 
 /// The pace of every command is given for this interval.
@@ -36,9 +36,9 @@ pub(crate) struct PoolManager {
 
 impl PoolManager {
     pub(crate) fn start(pool: Arc<Pool>) -> Self {
-        let manager = Task::spawn(critical("pool manager", reconcile(pool.clone())));
-        let discovery = Task::spawn(critical("discovery", discovery::follow(pool.clone())));
-        Self { _tasks: [manager, discovery, Task::spawn(critical("resolver", follow_names(pool.clone())))], pool }
+        let manager = spawn_task(critical("pool manager", reconcile(pool.clone())));
+        let discovery = spawn_task(critical("discovery", discovery::follow(pool.clone())));
+        Self { _tasks: [manager, discovery, spawn_task(critical("resolver", follow_names(pool.clone())))], pool }
     }
 }
 
@@ -89,13 +89,9 @@ fn start_monitors(pool: &Arc<Pool>, monitors: &mut HashMap<BackendId, [Task; 3]>
     monitors.retain(|id, _| backends.iter().any(|backend| backend.id == *id));
     for backend in backends {
         monitors.entry(backend.id).or_insert_with(|| {
-            let monitor = Task::spawn(critical("health monitor", health::monitor(pool.clone(), backend.clone())));
-            let version = Task::spawn(critical("version reader", version::follow(pool.clone(), backend.clone())));
-            [
-                monitor,
-                version,
-                Task::spawn(critical("front-proxy check", front_proxy::supervise(pool.clone(), backend))),
-            ]
+            let monitor = spawn_task(critical("health monitor", health::monitor(pool.clone(), backend.clone())));
+            let version = spawn_task(critical("version reader", version::follow(pool.clone(), backend.clone())));
+            [monitor, version, spawn_task(critical("front-proxy check", front_proxy::supervise(pool.clone(), backend)))]
         });
     }
 }

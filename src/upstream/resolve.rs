@@ -22,7 +22,7 @@ pub(crate) async fn resolve(pool: &config::PoolConfig, own: &[SocketAddr]) -> Ad
     for (name, answer) in answers.await {
         match answer {
             Ok(addresses) => drop(found.insert(name.clone(), addresses)),
-            Err(error) if WARNINGS.admit().is_some() => {
+            Err(error) if WARNINGS.due().is_some() => {
                 tracing::warn!(pool = &*pool.name, backend = %name, error, "cannot resolve a backend; its last addresses stand");
             }
             Err(_) => {}

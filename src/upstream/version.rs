@@ -18,16 +18,17 @@ use super::settings::PoolSettings;
 use crate::config::{PoolKind, Scheme};
 use crate::k8s::identity::User;
 use crate::k8s::version::ServerVersion;
+use crate::pacing::Backoff;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// After no answer, doubling.
-const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// After no answer.
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), ROUTINE_INTERVAL);
 /// A new process is asked at once. This is for one that the probes could not tell from the last.
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
     let target = ProbeTarget { name: backend.name.clone(), address: backend.address };
-    let mut retry = FIRST_RETRY;
+    let mut retry = RETRY;
     loop {
         pool.wait_until(|| backend.probed() == BackendState::Ready).await;
         let (settings, process) = (Arc::clone(&pool.settings()), backend.status().process_since);
@@ -38,12 +39,11 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
                 ROUTINE_INTERVAL
             }
             VersionRead::Absent => ROUTINE_INTERVAL,
-            VersionRead::Unanswered => retry,
+            VersionRead::Unanswered => retry.next_pause(),
         };
         drop(settings);
-        retry = ROUTINE_INTERVAL.min(2 * retry);
         if timeout(pause, pool.wait_until(|| backend.status.load().process_since != process)).await.is_ok() {
-            (backend.status.edit().version, retry) = (None, FIRST_RETRY);
+            (backend.status.edit().version, retry) = (None, RETRY);
         }
     }
 }

@@ -120,7 +120,7 @@ async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandl
         errors.push(format!("{}: {failure}", backend.address));
         hints.excluded.push(backend.id);
     }
-    if let Some(count) = WARNINGS.admit() {
+    if let Some(count) = WARNINGS.due() {
         tracing::warn!(pool = &*pool.name, client = %info.peer, tried = errors.join("; "), count, "no backend takes the connection");
     }
     None

@@ -109,7 +109,7 @@ impl ResponseBody {
         static WARNINGS: Throttle = Throttle::new();
         let _entered = self.context.span.enter();
         tracing::debug!(buffered, why = buffer_budget::explanation(excess), "response cut");
-        if let Some(count) = WARNINGS.admit() {
+        if let Some(count) = WARNINGS.due() {
             tracing::warn!(client = %conn.info.peer, count, "a response was cut: {}", buffer_budget::explanation(excess));
         }
         excess.count();

@@ -220,7 +220,7 @@ impl ExecSession {
         let frames = self.tracker.failure(&format!("{cause} before the command finished; its result is unknown"))?;
         if self.cause != End::ClientClosed {
             StreamFailure::Exec.count();
-            if let Some(count) = WARNINGS.admit() {
+            if let Some(count) = WARNINGS.due() {
                 tracing::warn!(%backend, count, "an exec was cut, and its client was told: {cause}");
             }
         }

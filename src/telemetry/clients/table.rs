@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use super::report::{ClientReport, TopReport, TrafficReport};
 use super::sketch::{DistinctAddresses, Frequent};
 use super::usage::{OpenCounts, RequestKind, Traffic, open_weight};
+use crate::pacing::HalfLife;
 use crate::text::printable;
 use crate::who::Who;
 
 const MAX_CLIENTS: usize = 1024;
-/// The time constant of the rates' moving average. A flood shows at once, and has faded ten seconds after its end.
-const DECAY_SECONDS: f64 = 3.0;
+/// The rates' moving average has a time constant of 3 s. A flood shows at once, and has faded ten seconds after its end.
+const RATES: HalfLife = HalfLife(Duration::from_nanos((3e9 * std::f64::consts::LN_2) as u64));
 /// A client is forgotten below this weight, which one quick request reaches after a quarter of a minute.
 const MIN_WEIGHT: f64 = 0.000_002;
 /// An address counts for one to two of these after its last request.
@@ -72,7 +73,7 @@ impl ClientTable {
     ) {
         self.decay(now);
         let seconds = period.as_secs_f64().max(0.001);
-        let factor = (1.0 - (-seconds / DECAY_SECONDS).exp()) / seconds;
+        let factor = (1.0 - RATES.weight_at(Duration::from_secs_f64(seconds))) / seconds;
         let mut total_open = OpenCounts::default();
         for (who, activity, open) in accounts {
             add_counts(&mut total_open, &open);
@@ -92,7 +93,7 @@ impl ClientTable {
 
     fn decay(&mut self, now: Instant) {
         let elapsed = self.updated.replace(now).map_or(Duration::ZERO, |updated| now - updated);
-        let factor = (-elapsed.as_secs_f64() / DECAY_SECONDS).exp();
+        let factor = RATES.weight_at(elapsed);
         self.total.scale(factor);
         self.credit *= factor;
         for client in self.clients.values_mut() {

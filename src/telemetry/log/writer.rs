@@ -111,7 +111,7 @@ impl LogWriter {
     fn drop_line(&self, cause: String, is_for_file: bool) {
         self.dropped.fetch_add(1, Relaxed);
         // Trouble with standard error can be told only afterwards: a warning now would be one more line to drop.
-        if is_for_file && let Some(count) = self.warnings.admit() {
+        if is_for_file && let Some(count) = self.warnings.due() {
             let fix = "make room on the disk of log.access, or give it another path and reload";
             tracing::warn!(error = cause, count, fix, "cannot write the access log; its lines are being lost");
         }

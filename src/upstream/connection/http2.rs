@@ -18,7 +18,7 @@ use super::stall::Stall;
 use crate::failure::Failure;
 use crate::net::body::{BodySource, InboundBody};
 use crate::net::sender::{BodySender, QueuedData};
-use crate::net::{BatchedWriter, Task, UpstreamTls};
+use crate::net::{BatchedWriter, Task, UpstreamTls, spawn_task};
 use crate::upstream::backend::Backend;
 use crate::upstream::pool::Pool;
 use crate::upstream::stream::StreamInfo;
@@ -164,7 +164,7 @@ impl StreamSlot {
         self.running = true;
         let upload = (!body.is_end()).then(|| {
             let mut sender = BodySender::new(stream);
-            Task::spawn(poll_fn(move |cx| sender.poll_send(cx, &mut body)))
+            spawn_task(poll_fn(move |cx| sender.poll_send(cx, &mut body)))
         });
         let response = response.await.map_err(|error| {
             self.running = false;

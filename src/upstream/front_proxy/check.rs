@@ -15,7 +15,7 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use crate::k8s::identity::{CREDENTIAL_ID_KEY, User};
-use crate::net::Task;
+use crate::net::spawn_task;
 use crate::upstream::dial::reported;
 use crate::upstream::sentinel::RestartSentinel;
 use crate::upstream::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse, stays_open};
@@ -251,7 +251,7 @@ impl Checker<'_> {
                 }
             }
         };
-        Some(RestartSentinel::new(socket, Task::spawn(keep_alive)))
+        Some(RestartSentinel::new(socket, spawn_task(keep_alive)))
     }
 
     fn refused(&self, why: &str) -> Proof {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::config::Scheme;
 use crate::failure::Failure;
-use crate::net::Task;
+use crate::net::{Task, spawn_task};
 use crate::upstream::session::ProbeTarget;
 use crate::upstream::settings::PoolSettings;
 
@@ -92,6 +92,6 @@ impl Pinger {
         }
         let (sender, mut connection) = h2::client::handshake(stream).await.ok()?;
         let pings = connection.ping_pong()?;
-        Some(Self::Open { pings, sender, _driver: Task::spawn(async { drop(connection.await) }) })
+        Some(Self::Open { pings, sender, _driver: spawn_task(async { drop(connection.await) }) })
     }
 }

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::pacing::HalfLife;
 use crate::who::Who;
 
 /// Of a client's use. A flood is forgiven a few minutes after it has stopped.
-const HALF_LIFE: Duration = Duration::from_secs(20);
+const HALF_LIFE: HalfLife = HalfLife(Duration::from_secs(20));
 /// In seconds. A client that has used less, and has nothing open, is forgotten.
 const NEGLIGIBLE_USE: f64 = 0.01;
 /// Idle clients past this many are forgotten, the lightest first.
@@ -87,7 +88,7 @@ impl<T: Ord + Copy> FairQueue<T> {
         if now - self.decayed < Duration::from_secs(1) {
             return;
         }
-        let factor = 0.5_f64.powf((now - std::mem::replace(&mut self.decayed, now)).div_duration_f64(HALF_LIFE));
+        let factor = HALF_LIFE.weight_at(now - std::mem::replace(&mut self.decayed, now));
         self.clients.values_mut().for_each(|share| share.used *= factor);
         let mut floor = NEGLIGIBLE_USE;
         if self.clients.len() > MAX_IDLE_CLIENTS {

@@ -202,7 +202,7 @@ impl WatchSource for LiveSource {
         static NOTES: Throttle = Throttle::new();
         if matches!(end, End::WatchNotMoved | End::BackendCut) {
             StreamFailure::Watch.count();
-            if let Some(count) = NOTES.admit() {
+            if let Some(count) = NOTES.due() {
                 let (client, backend) = (self.0.context.conn.info.peer, self.0.backend().address);
                 tracing::info!(%client, %backend, count, "a watch ended with its backend, since no move was provably safe");
             }
