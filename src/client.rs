@@ -7,77 +7,25 @@ mod credentials;
 mod dial;
 mod exec;
 mod fault;
+mod kube_client;
 mod kubeconfig;
 mod kuberc;
+mod phase;
 mod pods;
 mod port_forward;
 mod proxy;
 mod request;
 mod response;
+mod server_url;
 mod spdy;
 mod upgraded;
 
-use std::sync::OnceLock;
-use std::time::Duration;
-
 pub(crate) use control_plane::ServiceEndpoint;
-pub(crate) use exec::{CatExec, StreamProtocol};
-pub(crate) use fault::{BalancerKind, Fault, FaultCause, printable};
-pub(crate) use kubeconfig::{ClusterFlags, KubeconfigError, ResolvedContext};
+pub(crate) use exec::CatExec;
+pub(crate) use fault::{Fault, FaultCause, printable};
+pub(crate) use kube_client::KubeClient;
+pub(crate) use kubeconfig::{ClusterFlags, ResolvedContext};
+pub(crate) use phase::PhaseClock;
 pub(crate) use pods::{PodContainer, escape};
 pub(crate) use port_forward::{FetchedPage, PortForward};
-pub(crate) use response::FullResponse;
-
-use credentials::Credentials;
-
-pub(crate) struct KubeClient {
-    pub target: ResolvedContext,
-    /// The longest wait for any one step.
-    pub timeout: Duration,
-    credentials: tokio::sync::Mutex<Credentials>,
-    balancer: OnceLock<BalancerKind>,
-}
-
-impl KubeClient {
-    /// Reads the kubeconfig and runs its credential plugin, if it has one. Nothing is sent yet.
-    pub(crate) async fn new(flags: &ClusterFlags, timeout: Duration) -> Result<Self, KubeconfigError> {
-        let target = ResolvedContext::load(flags)?;
-        let credentials =
-            Credentials::obtain(&target).await.map_err(|error| error.with_hint(target.hint.as_deref()))?.into();
-        Ok(Self { target, timeout, credentials, balancer: OnceLock::new() })
-    }
-
-    /// The current credentials, renewed if they have expired.
-    pub(crate) async fn credentials(&self) -> Result<Credentials, Fault> {
-        let mut credentials = self.credentials.lock().await;
-        if credentials.expired() {
-            *credentials = Credentials::obtain(&self.target).await.map_err(|error| {
-                self.fault(FaultCause::Unauthorized, format!("the credentials ran out and cannot be renewed: {error}"))
-            })?;
-        }
-        Ok(credentials.clone())
-    }
-
-    /// The load balancer that we have recognised from a response, if any.
-    pub(crate) fn balancer(&self) -> Option<BalancerKind> {
-        self.balancer.get().copied()
-    }
-
-    /// A fault with the usual fix for its cause, including the settings of the load balancer that was recognised.
-    pub(crate) fn fault(&self, cause: FaultCause, message: impl AsRef<str>) -> Fault {
-        Fault::new(cause, message, self.balancer())
-    }
-
-    /// Gives `step` the client's timeout. `awaited` completes "waited 30s for".
-    pub(crate) async fn with_timeout<T>(
-        &self,
-        awaited: &str,
-        step: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
-        tokio::time::timeout(self.timeout, step).await.unwrap_or_else(|_| Err(self.timed_out(awaited)))
-    }
-
-    pub(crate) fn timed_out(&self, awaited: &str) -> Fault {
-        self.fault(FaultCause::Stalled, format!("waited {} for {awaited}", humantime::format_duration(self.timeout)))
-    }
-}
+pub(crate) use upgraded::StreamProtocol;

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use serde::Deserialize;
 
-use super::{Fault, KubeClient};
+use super::fault::Fault;
+use super::kube_client::KubeClient;
 
 const APISERVER_PODS: &str = "/api/v1/namespaces/kube-system/pods?labelSelector=component%3Dkube-apiserver";
 const SERVICE_SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";

@@ -7,7 +7,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
-use super::{Fault, FaultCause, KubeClient};
+use super::fault::{Fault, FaultCause};
+use super::kube_client::KubeClient;
+use super::phase::{Phase, PhaseClock};
 use crate::failure::{self, Handshake};
 use crate::net::Socket;
 use crate::text::List;
@@ -18,11 +20,16 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> ClientIo for T {}
 
 impl KubeClient {
     /// Also says whether the server chose HTTP/2.
-    pub(super) async fn dial(&self, alpn: &[&[u8]]) -> Result<(Box<dyn ClientIo>, bool), Fault> {
+    pub(super) async fn dial(
+        &self,
+        alpn: &[&[u8]],
+        clock: &mut PhaseClock,
+    ) -> Result<(Box<dyn ClientIo>, bool), Fault> {
         let (socket, address) = self.connect_any(&self.resolve().await?).await?;
         if !self.target.server.tls {
             return Ok((Box::new(socket), false));
         }
+        clock.enter(Phase::Tls);
         let stream = self.handshake(socket, address, alpn).await?;
         let http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         Ok((Box::new(stream), http2))

@@ -1,11 +1,14 @@
 //! `cat` in a container, over SPDY or WebSocket. It ends with its input, so it cannot outlive the stream.
 
 use bytes::{Buf, Bytes};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+use super::fault::{Fault, FaultCause};
+use super::kube_client::KubeClient;
+use super::phase::PhaseClock;
+use super::pods::{PodContainer, escape};
 use super::spdy::{SessionEvent, SpdySession};
-use super::upgraded::DuplexConn;
-use super::{Fault, FaultCause, KubeClient, PodContainer, escape};
+use super::upgraded::{DuplexConn, StreamProtocol};
 
 const V4: &str = "v4.channel.k8s.io";
 const V5: &str = "v5.channel.k8s.io";
@@ -13,22 +16,6 @@ const V5: &str = "v5.channel.k8s.io";
 const MAX_CHUNK_BYTES: usize = 32 * 1024;
 /// The most that is kept of the Status, and of standard error.
 const MAX_TEXT_BYTES: usize = 16 * 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum StreamProtocol {
-    Spdy,
-    Websocket,
-}
-
-impl std::fmt::Display for StreamProtocol {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Spdy => "SPDY",
-            Self::Websocket => "WebSocket",
-        })
-    }
-}
 
 pub(crate) struct CatExec {
     /// The version that the server chose.
@@ -79,6 +66,7 @@ impl CatExec {
         client: &KubeClient,
         container: &PodContainer,
         protocol: StreamProtocol,
+        clock: &mut PhaseClock,
     ) -> Result<Self, Fault> {
         let mut path = client.pod_path(&container.pod) + "/exec?command=cat&stdin=true&stdout=true&stderr=true";
         if let Some(name) = &container.name {
@@ -86,10 +74,10 @@ impl CatExec {
         }
         let (transport, subprotocol) = match protocol {
             StreamProtocol::Spdy => {
-                (CatTransport::Spdy(open_streams(DuplexConn::spdy(client, &path, V4).await?).await?), V4)
+                (CatTransport::Spdy(open_streams(DuplexConn::spdy(client, &path, V4, clock).await?).await?), V4)
             }
             StreamProtocol::Websocket => {
-                let (conn, chosen) = DuplexConn::websocket(client, &path, &[V5, V4]).await?;
+                let (conn, chosen) = DuplexConn::websocket(client, &path, &[V5, V4], clock).await?;
                 (CatTransport::WebSocket(conn), chosen)
             }
         };

@@ -10,8 +10,9 @@ use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
 
-use super::printable;
+use super::fault::printable;
 use super::proxy::ForwardProxy;
+use super::server_url::ServerUrl;
 use crate::kubeconfig::{ClusterEntry, ContextEntry, KubeconfigFile, Named, UserEntry, inline_or_file, read_bounded};
 use crate::tls::Roots;
 
@@ -27,7 +28,7 @@ impl KubeconfigError {
 }
 
 /// The flags that choose a cluster. They mean what they mean to kubectl.
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 #[command(next_help_heading = "Cluster")]
 pub(crate) struct ClusterFlags {
     /// The kubeconfig [default: the files in $KUBECONFIG, or ~/.kube/config]
@@ -40,8 +41,9 @@ pub(crate) struct ClusterFlags {
     #[arg(long, short, value_name = "NAME")]
     pub namespace: Option<String>,
     /// Use this address in place of the kubeconfig's
-    #[arg(long, value_name = "URL")]
-    pub server: Option<String>,
+    // One at most, except in `loadtest`, which makes a client for each.
+    #[arg(long, value_name = "URL", action = clap::ArgAction::Set, num_args = 1)]
+    pub server: Vec<String>,
     /// The name to ask for and to expect in the server's certificate [default: the server's host]
     #[arg(long, value_name = "NAME")]
     pub tls_server_name: Option<String>,
@@ -87,10 +89,10 @@ impl ResolvedContext {
             context.cluster.as_ref().ok_or_else(|| KubeconfigError(format!("context {name:?} names no cluster")))?;
         let mut cluster = find(&merged.clusters, "cluster", cluster)?;
         let user = context.user.map(|user| find(&merged.users, "user", &user)).transpose()?.unwrap_or_default();
-        if flags.server.is_some() || flags.tls_server_name.is_some() {
+        if !flags.server.is_empty() || flags.tls_server_name.is_some() {
             cluster.tls_server_name = flags.tls_server_name.clone();
         }
-        cluster.server = flags.server.clone().or(cluster.server);
+        cluster.server = flags.server.first().cloned().or(cluster.server);
 
         let authority = inline_or_file(
             "certificate-authority",
@@ -101,7 +103,8 @@ impl ResolvedContext {
         let url =
             cluster.server.as_ref().ok_or_else(|| KubeconfigError(format!("the cluster of {name:?} has no server")))?;
         let has_certificate = user.client_certificate.is_some() || user.client_certificate_data.is_some();
-        let server = ServerUrl::parse(url, authority.is_some() || has_certificate || cluster.insecure_skip_tls_verify)?;
+        let server = ServerUrl::parse(url, authority.is_some() || has_certificate || cluster.insecure_skip_tls_verify)
+            .map_err(KubeconfigError)?;
         let tls_name = cluster.tls_server_name.as_ref().unwrap_or(&server.host);
         Ok(Self {
             context: name.clone(),
@@ -111,7 +114,8 @@ impl ResolvedContext {
                 .try_into()
                 .map_err(|_| KubeconfigError(format!("{tls_name:?} is not a host name")))?,
             roots: if server.tls { roots(&cluster, authority.as_deref())? } else { None },
-            proxy: ForwardProxy::choose(cluster.proxy_url.as_deref(), &server, |name| std::env::var(name).ok())?,
+            proxy: ForwardProxy::choose(cluster.proxy_url.as_deref(), &server, |name| std::env::var(name).ok())
+                .map_err(KubeconfigError)?,
             server,
             authority,
             cluster,
@@ -205,45 +209,4 @@ fn find<T: Clone>(entries: &BTreeMap<String, T>, kind: &str, name: &str) -> Resu
 fn names<T>(entries: &BTreeMap<String, T>) -> String {
     let names: Vec<_> = entries.keys().map(|name| format!("{name:?}")).collect();
     if names.is_empty() { "none".into() } else { names.join(", ") }
-}
-
-/// A cluster's URL.
-pub(crate) struct ServerUrl {
-    pub tls: bool,
-    /// An IPv6 address has no brackets here.
-    pub host: String,
-    pub port: u16,
-    /// Host and port as written.
-    pub authority: String,
-    /// What comes before `/api`, as with Rancher. It does not end in a slash.
-    pub prefix: String,
-}
-
-impl ServerUrl {
-    pub(super) fn parse(url: &str, tls_by_default: bool) -> Result<Self, KubeconfigError> {
-        let (scheme, rest) = url.split_once("://").unwrap_or((if tls_by_default { "https" } else { "http" }, url));
-        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let authority = authority.rsplit('@').next().unwrap_or(authority);
-        let bad =
-            || KubeconfigError(format!("server \"{scheme}://{authority}{path}\" is not a URL like https://host:6443"));
-        let uri: http::Uri = format!("{scheme}://{authority}{path}").parse().map_err(|_| bad())?;
-        let (tls, host) = match (uri.scheme_str(), uri.host()) {
-            (Some(scheme @ ("https" | "http")), Some(host)) if !host.is_empty() => (scheme == "https", host),
-            _ => return Err(bad()),
-        };
-        let default_port = if tls { 443 } else { 80 };
-        Ok(Self {
-            tls,
-            port: if authority == host { default_port } else { uri.port_u16().ok_or_else(bad)? },
-            host: host.trim_matches(['[', ']']).into(),
-            authority: authority.into(),
-            prefix: uri.path().trim_end_matches('/').into(),
-        })
-    }
-}
-
-impl std::fmt::Display for ServerUrl {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}://{}{}", if self.tls { "https" } else { "http" }, self.authority, self.prefix)
-    }
 }

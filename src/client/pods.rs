@@ -6,7 +6,8 @@ use http::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
-use super::{Fault, FaultCause, KubeClient};
+use super::fault::{Fault, FaultCause};
+use super::kube_client::KubeClient;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 /// One page of a list; more pods than this spread a load no better.

@@ -2,9 +2,11 @@
 
 use bytes::Bytes;
 
+use super::fault::{Fault, FaultCause};
+use super::kube_client::KubeClient;
+use super::phase::PhaseClock;
 use super::spdy::{SessionEvent, SpdySession};
-use super::upgraded::DuplexConn;
-use super::{Fault, FaultCause, KubeClient, StreamProtocol};
+use super::upgraded::{DuplexConn, StreamProtocol};
 
 /// Each stream keeps one page to compare the next with.
 const MAX_PAGE_BYTES: usize = 1 << 20;
@@ -15,13 +17,18 @@ pub(crate) struct PortForward {
 }
 
 impl PortForward {
-    pub(crate) async fn open(client: &KubeClient, pod: &str, protocol: StreamProtocol) -> Result<Self, Fault> {
+    pub(crate) async fn open(
+        client: &KubeClient,
+        pod: &str,
+        protocol: StreamProtocol,
+        clock: &mut PhaseClock,
+    ) -> Result<Self, Fault> {
         let path = client.pod_path(pod) + "/portforward";
         let conn = match protocol {
-            StreamProtocol::Spdy => DuplexConn::spdy(client, &path, "portforward.k8s.io").await?,
+            StreamProtocol::Spdy => DuplexConn::spdy(client, &path, "portforward.k8s.io", clock).await?,
             // SPDY inside a WebSocket, as kubectl does it from 1.31.
             StreamProtocol::Websocket => {
-                DuplexConn::websocket(client, &path, &["SPDY/3.1+portforward.k8s.io"]).await?.0
+                DuplexConn::websocket(client, &path, &["SPDY/3.1+portforward.k8s.io"], clock).await?.0
             }
         };
         Ok(Self { session: SpdySession::new(conn), requests: 0 })

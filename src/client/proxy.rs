@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 use tokio_socks::tcp::Socks5Stream;
 
-use super::kubeconfig::{KubeconfigError, ServerUrl};
+use super::server_url::ServerUrl;
 use crate::net::Socket;
 
 type TunnelError = Box<dyn std::error::Error + Send + Sync>;
@@ -32,7 +32,7 @@ impl ForwardProxy {
         proxy_url: Option<&str>,
         server: &ServerUrl,
         environment: impl Fn(&str) -> Option<String>,
-    ) -> Result<Option<Self>, KubeconfigError> {
+    ) -> Result<Option<Self>, String> {
         let variable = |name: &str| {
             [name.to_uppercase(), name.into()].iter().filter_map(|name| environment(name)).find(|text| !text.is_empty())
         };
@@ -44,10 +44,8 @@ impl ForwardProxy {
         proxy_url.or(inherited.as_deref()).map(Self::parse).transpose()
     }
 
-    fn parse(url: &str) -> Result<Self, KubeconfigError> {
-        let bad = || {
-            KubeconfigError("proxy-url or $HTTPS_PROXY must look like http://host:port or socks5://host:port".into())
-        };
+    fn parse(url: &str) -> Result<Self, String> {
+        let bad = || "proxy-url or $HTTPS_PROXY must look like http://host:port or socks5://host:port".to_owned();
         let (scheme, rest) = url.split_once("://").unwrap_or(("http", url));
         let socks = match scheme {
             "http" => false,

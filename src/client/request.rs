@@ -1,4 +1,4 @@
-//! One request on one connection: a plain one, a stream, or an upgrade.
+//! Requests: a plain one, a stream, or an upgrade.
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE, HOST, UPGRADE, USER_AGENT};
@@ -9,12 +9,20 @@ use hyper::client::conn::{http1, http2};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
-use super::{Fault, FaultCause, FullResponse, KubeClient};
+use super::fault::{Fault, FaultCause};
+use super::kube_client::KubeClient;
+use super::phase::{Phase, PhaseClock};
+use super::response::FullResponse;
 
 /// Room for a list of some thousand pods.
 const MAX_RESPONSE_BYTES: usize = 64 << 20;
 /// Only the start of a refusal is shown, and thousands of streams may each get one.
 const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
+
+pub(crate) enum HttpConnection {
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
 
 impl KubeClient {
     pub(crate) async fn get(&self, path: &str) -> Result<FullResponse, Fault> {
@@ -44,9 +52,12 @@ impl KubeClient {
         path: &str,
         to: &str,
         headers: &[(&str, &str)],
+        clock: &mut PhaseClock,
     ) -> Result<(TokioIo<Upgraded>, HeaderMap), Fault> {
         let headers = [&[(CONNECTION.as_str(), "Upgrade"), (UPGRADE.as_str(), to)], headers].concat();
-        let mut response = self.send(method, path, &headers, Bytes::new()).await?;
+        let mut connection = self.open_connection(&[b"http/1.1"], clock).await?;
+        clock.enter(Phase::Upgrade);
+        let mut response = self.send_on(&mut connection, method, path, &headers, Bytes::new()).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             return Err(self.upgrade_refusal_fault(&self.read(response).await?).await);
         }
@@ -60,6 +71,7 @@ impl KubeClient {
         }
         let upgraded = hyper::upgrade::on(&mut response).await;
         let upgraded = upgraded.map_err(|error| Fault::broken(&error, "at the upgrade", self.balancer()))?;
+        clock.enter(Phase::Start);
         Ok((TokioIo::new(upgraded), response.into_parts().0.headers))
     }
 
@@ -71,11 +83,42 @@ impl KubeClient {
         headers: &[(&str, &str)],
         body: Bytes,
     ) -> Result<Response<Incoming>, Fault> {
-        let upgrading = headers.iter().any(|(name, _)| *name == UPGRADE);
-        let (io, http2) = self.dial(if upgrading { &[b"http/1.1"] } else { &[b"h2", b"http/1.1"] }).await?;
+        let mut connection = self.connection(&mut PhaseClock::start()).await?;
+        self.send_on(&mut connection, method, path, headers, body).await
+    }
+
+    /// A connection for plain requests, over HTTP/2 if the server offers it.
+    pub(crate) async fn connection(&self, clock: &mut PhaseClock) -> Result<HttpConnection, Fault> {
+        self.open_connection(&[b"h2", b"http/1.1"], clock).await
+    }
+
+    async fn open_connection(&self, alpn: &[&[u8]], clock: &mut PhaseClock) -> Result<HttpConnection, Fault> {
+        let (io, http2) = self.dial(alpn, clock).await?;
+        let fault = |error| self.request_fault(&error);
+        if http2 {
+            let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(io)).await.map_err(fault)?;
+            tokio::spawn(connection);
+            Ok(HttpConnection::Http2(sender))
+        } else {
+            let handshake = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(io));
+            let (sender, connection) = handshake.await.map_err(fault)?;
+            tokio::spawn(connection.with_upgrades());
+            Ok(HttpConnection::Http1(sender))
+        }
+    }
+
+    /// Returns when the response's head arrives, with no timeout.
+    pub(crate) async fn send_on(
+        &self,
+        connection: &mut HttpConnection,
+        method: Method,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Bytes,
+    ) -> Result<Response<Incoming>, Fault> {
         let server = &self.target.server;
         let mut request = Request::builder().method(method);
-        request = if http2 {
+        request = if let HttpConnection::Http2(_) = connection {
             request.version(Version::HTTP_2).uri(format!("{server}{path}"))
         } else {
             request.uri(format!("{}{path}", server.prefix)).header(HOST, &server.authority)
@@ -86,19 +129,11 @@ impl KubeClient {
             .map_err(|error| self.fault(FaultCause::UnexpectedAnswer, format!("cannot ask for {path}: {error}")))?;
         request.headers_mut().extend(self.credentials().await?.headers);
 
-        let exchange = async {
-            if http2 {
-                let (mut sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(io)).await?;
-                tokio::spawn(connection);
-                sender.send_request(request).await
-            } else {
-                let (mut sender, connection) =
-                    http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(io)).await?;
-                tokio::spawn(connection.with_upgrades());
-                sender.send_request(request).await
-            }
+        let response = match connection {
+            HttpConnection::Http1(sender) => sender.send_request(request).await,
+            HttpConnection::Http2(sender) => sender.send_request(request).await,
         };
-        let response = exchange.await.map_err(|error| self.request_fault(&error))?;
+        let response = response.map_err(|error| self.request_fault(&error))?;
         self.recognise_balancer(response.headers(), &[]);
         Ok(response)
     }

@@ -4,7 +4,8 @@ use http::{HeaderMap, StatusCode, Version};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{BalancerKind, Fault, FaultCause, KubeClient};
+use super::fault::{BalancerKind, Fault, FaultCause};
+use super::kube_client::KubeClient;
 use crate::failure;
 
 pub(crate) struct FullResponse {

@@ -2,8 +2,8 @@
 
 use bytes::{Bytes, BytesMut};
 
+use super::fault::{Fault, FaultCause};
 use super::upgraded::{DuplexConn, MAX_FRAME_BYTES};
-use super::{Fault, FaultCause};
 use crate::k8s::spdy::{Frame, HEAD, HeaderWriter};
 
 pub(crate) struct SpdySession {

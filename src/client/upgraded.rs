@@ -11,18 +11,37 @@ use futures_util::{SinkExt, StreamExt};
 use http::{HeaderMap, Method};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::{client::generate_key, derive_accept_key};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message, error::ProtocolError};
 
-use super::{BalancerKind, Fault, FaultCause, KubeClient};
+use super::fault::{BalancerKind, Fault, FaultCause};
+use super::kube_client::KubeClient;
+use super::phase::PhaseClock;
 
 /// Kubernetes sends 32 KiB at a time. A frame far past that is a damaged length.
 pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
 /// One TLS record. Each WebSocket keeps a buffer of this size.
 const BUFFER_BYTES: usize = 16 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum StreamProtocol {
+    Spdy,
+    Websocket,
+}
+
+impl std::fmt::Display for StreamProtocol {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Spdy => "SPDY",
+            Self::Websocket => "WebSocket",
+        })
+    }
+}
 
 pub(crate) struct DuplexConn {
     framing: Framing,
@@ -37,10 +56,15 @@ enum Framing {
 }
 
 impl DuplexConn {
-    pub(crate) async fn spdy(client: &KubeClient, path: &str, offer: &'static str) -> Result<Self, Fault> {
+    pub(crate) async fn spdy(
+        client: &KubeClient,
+        path: &str,
+        offer: &'static str,
+        clock: &mut PhaseClock,
+    ) -> Result<Self, Fault> {
         const PROTOCOL: &str = "x-stream-protocol-version";
         let headers = [(PROTOCOL, offer), ("content-length", "0")];
-        let (io, response) = client.upgrade(Method::POST, path, "SPDY/3.1", &headers).await?;
+        let (io, response) = client.upgrade(Method::POST, path, "SPDY/3.1", &headers, clock).await?;
         chosen(client, &response, PROTOCOL, &[offer])?;
         Ok(Self::new(client, Framing::Raw(io)))
     }
@@ -50,11 +74,12 @@ impl DuplexConn {
         client: &KubeClient,
         path: &str,
         offers: &[&'static str],
+        clock: &mut PhaseClock,
     ) -> Result<(Self, &'static str), Fault> {
         const PROTOCOL: &str = "sec-websocket-protocol";
         let (key, offer) = (generate_key(), offers.join(", "));
         let headers = [("sec-websocket-version", "13"), ("sec-websocket-key", &key), (PROTOCOL, &offer)];
-        let (io, response) = client.upgrade(Method::GET, path, "websocket", &headers).await?;
+        let (io, response) = client.upgrade(Method::GET, path, "websocket", &headers, clock).await?;
         if response.get("sec-websocket-accept").is_none_or(|accept| *accept != derive_accept_key(key.as_bytes())) {
             return Err(client.fault(FaultCause::UpgradeLost, "the 101 has a wrong Sec-WebSocket-Accept"));
         }

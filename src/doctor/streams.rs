@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::CheckFinding;
 use super::check::Result;
-use crate::client::{CatExec, Fault, FaultCause, KubeClient, PodContainer, StreamProtocol};
+use crate::client::{CatExec, Fault, FaultCause, KubeClient, PhaseClock, PodContainer, StreamProtocol};
 
 /// Enough that output is still to come when the input ends.
 const HALF_CLOSE_BYTES: usize = 1 << 20;
@@ -71,7 +71,7 @@ pub(crate) async fn survives(client: &KubeClient, target: Option<&ExecTarget<'_>
 /// Returns at the first echo.
 async fn open(client: &KubeClient, (container, protocol): &ExecTarget<'_>) -> Result<CatExec> {
     let opening = async {
-        let mut exec = CatExec::cat(client, container, *protocol).await?;
+        let mut exec = CatExec::cat(client, container, *protocol, &mut PhaseClock::start()).await?;
         echo(client, &mut exec).await?;
         Ok(exec)
     };

@@ -39,7 +39,7 @@ pub(super) async fn connect(host: &KubeadmHost, backends: &[HostPort]) -> Result
         let flags = ClusterFlags {
             kubeconfig: Some(host.admin_conf()),
             tls_server_name: server.as_ref().and(name).map(Into::into),
-            server: server.map(|server| format!("https://{server}")),
+            server: server.iter().map(|server| format!("https://{server}")).collect(),
             ..ClusterFlags::default()
         };
         let client = KubeClient::new(&flags, TIMEOUT).await.map_err(|error| error.to_string())?;

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::echo::Echo;
 use super::recorder::StreamOutcome;
 use super::{LoadRun, Scenario};
-use crate::client::{CatExec, Fault, FaultCause, FetchedPage, PortForward};
+use crate::client::{CatExec, Fault, FaultCause, FetchedPage, PhaseClock, PortForward};
 
 /// Timers fire up to this late, which would pass for latency. So work starts this early, and its clock starts
 /// when it does or when it was due, whichever is first.
@@ -42,11 +42,13 @@ pub(crate) async fn open(run: &LoadRun, index: u64, start: Instant) -> Result<Lo
     let container = &containers[index as usize % containers.len()];
     let opening = async {
         if plan.scenario == Scenario::PortForward {
-            let mut forward = PortForward::open(client, &container.pod, plan.protocol).await?;
+            let mut forward =
+                PortForward::open(client, &container.pod, plan.protocol, &mut PhaseClock::start()).await?;
             let page = forward.fetch(plan.port, &plan.path).await?;
             return Ok(Workload::PortForward(forward, page));
         }
-        let mut echo = Echo::new(CatExec::cat(client, container, plan.protocol).await?, index);
+        let mut echo =
+            Echo::new(CatExec::cat(client, container, plan.protocol, &mut PhaseClock::start()).await?, index);
         echo.probe(run).await?;
         Ok(Workload::Exec(echo))
     };

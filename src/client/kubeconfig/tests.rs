@@ -53,7 +53,7 @@ fn paths_are_relative_to_their_file() {
 
 #[test]
 fn another_server_drops_the_tls_name_as_in_kubectl() {
-    let flags = ClusterFlags { server: Some("[::1]:7443".into()), ..ClusterFlags::default() };
+    let flags = ClusterFlags { server: vec!["[::1]:7443".into()], ..ClusterFlags::default() };
     let target = load(&[SAMPLE.as_bytes()], &flags).unwrap();
     assert_eq!(target.server.to_string(), "https://[::1]:7443");
     assert_eq!(target.tls_name.to_str(), "::1");
