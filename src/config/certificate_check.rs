@@ -6,10 +6,17 @@
 use std::net::IpAddr;
 use std::time::SystemTime;
 
-use super::read_listener::CertificateEntry;
 use super::table::Table;
 use super::{Listener, Mode};
 use crate::text::List;
+use crate::tls::KeyPair;
+
+/// One of a listener's `certificates`, with its table for errors.
+pub(crate) struct CertificateEntry<'a> {
+    pub key_pair: KeyPair,
+    pub names: Vec<String>,
+    pub table: Table<'a>,
+}
 
 pub(crate) fn check(listener: &Listener, served: &[CertificateEntry<'_>], routes: &[Table<'_>]) {
     for name in listener.known_names() {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::address::{self, APISERVER_PORT, InvalidValue};
+use super::certificate_check::CertificateEntry;
 use super::errors::quoted;
 use super::read_access::{address_filter, networks};
 use super::read_pool::PoolEntry;
@@ -13,7 +14,7 @@ use super::value::{Value, closest};
 use super::{Listener, Mode, PoolKind, Route, certificate_check};
 use crate::acl::{AddressFilter, ListenerFilters};
 use crate::text::List;
-use crate::tls::{CertificateSelector, KeyPair, MinVersion, NameMap, ServerTemplate};
+use crate::tls::{CertificateSelector, MinVersion, NameMap, ServerTemplate};
 
 const MODES: &[(&str, Mode)] = &[("terminate", Mode::Terminate), ("passthrough", Mode::Passthrough)];
 
@@ -43,13 +44,6 @@ impl ClaimedAddresses {
         }
         addresses
     }
-}
-
-/// One of a listener's `certificates`, with its table for errors.
-pub(crate) struct CertificateEntry<'a> {
-    pub key_pair: KeyPair,
-    pub names: Vec<String>,
-    pub table: Table<'a>,
 }
 
 pub(crate) fn listener(
