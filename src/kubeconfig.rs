@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer};
-use serde_yaml_ng::Value;
 
 /// Room for a thousand clusters with inline certificates.
 const MAX_FILE_BYTES: usize = 16 << 20;
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case", expecting = "a kubeconfig, with clusters, users and contexts")]
+#[serde(default, rename_all = "kebab-case")]
 pub(crate) struct KubeconfigFile {
     #[serde(deserialize_with = "text")]
     pub current_context: Option<String>,
@@ -25,7 +24,6 @@ pub(crate) struct KubeconfigFile {
 }
 
 #[derive(Deserialize)]
-#[serde(expecting = "an entry with a name")]
 pub(crate) struct Named<T> {
     #[serde(default)]
     pub name: String,
@@ -34,13 +32,13 @@ pub(crate) struct Named<T> {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case", expecting = "a cluster, with a server")]
+#[serde(default, rename_all = "kebab-case")]
 pub(crate) struct ClusterEntry {
     #[serde(deserialize_with = "text")]
     pub server: Option<String>,
     #[serde(deserialize_with = "text")]
     pub tls_server_name: Option<String>,
-    #[serde(deserialize_with = "boolean")]
+    #[serde(deserialize_with = "or_default")]
     pub insecure_skip_tls_verify: bool,
     #[serde(deserialize_with = "text")]
     pub certificate_authority: Option<PathBuf>,
@@ -59,7 +57,7 @@ pub(crate) struct NamedExtension {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, rename_all = "kebab-case", expecting = "a user, with a certificate, a token or a plugin")]
+#[serde(default, rename_all = "kebab-case")]
 pub(crate) struct UserEntry {
     #[serde(deserialize_with = "text")]
     pub client_certificate: Option<PathBuf>,
@@ -103,7 +101,7 @@ pub(crate) struct ExecConfig {
     pub env: Option<Vec<ExecEnvVar>>,
     #[serde(deserialize_with = "text")]
     pub install_hint: Option<String>,
-    #[serde(deserialize_with = "boolean")]
+    #[serde(deserialize_with = "or_default")]
     pub provide_cluster_info: bool,
     pub interactive_mode: Option<InteractiveMode>,
 }
@@ -112,6 +110,7 @@ pub(crate) struct ExecConfig {
 #[serde(default)]
 pub(crate) struct ExecEnvVar {
     pub name: String,
+    #[serde(deserialize_with = "or_default")]
     pub value: String,
 }
 
@@ -124,7 +123,7 @@ pub(crate) enum InteractiveMode {
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default, expecting = "a context, with a cluster and a user")]
+#[serde(default)]
 pub(crate) struct ContextEntry {
     #[serde(deserialize_with = "text")]
     pub cluster: Option<String>,
@@ -137,10 +136,10 @@ pub(crate) struct ContextEntry {
 impl KubeconfigFile {
     /// Paths in the result no longer depend on `directory`, the file's own.
     pub(crate) fn parse(bytes: &[u8], directory: &Path) -> Result<Self, String> {
-        let text = crate::text::decode(bytes);
+        let text = crate::text::decode(bytes).map_err(|error| error.to_string())?;
         let hint = pasted_character_hint(&text);
-        let mut file = Self::deserialize_text(&text)
-            .map_err(|error| without_values(error) + hint.as_deref().unwrap_or_default())?;
+        let first = crate::yaml::documents::<Self>(&text).next().transpose();
+        let mut file = first.map_err(|error| error + hint.as_deref().unwrap_or_default())?.unwrap_or_default();
         file.hint = hint;
         let anchor = |path: &mut PathBuf| *path = directory.join(&path);
         for cluster in file.clusters.iter_mut().flatten().filter_map(|named| named.entry.as_mut()) {
@@ -156,22 +155,6 @@ impl KubeconfigFile {
             command.into_iter().filter(|command| command.components().count() > 1).for_each(anchor);
         }
         Ok(file)
-    }
-
-    fn deserialize_text(text: &str) -> Result<Self, String> {
-        // JSON may hold tabs and escapes that YAML refuses.
-        if let Ok(file) = serde_json::from_str(text) {
-            return Ok(file);
-        }
-        let Some(document) = serde_yaml_ng::Deserializer::from_str(text).next() else { return Ok(Self::default()) };
-        // Merge keys need the tree, whose errors have no line numbers, so other files are read without it.
-        let file = if text.contains("<<:") {
-            Value::deserialize(document)
-                .and_then(|mut tree| tree.apply_merge().and_then(|()| Option::deserialize(tree)))
-        } else {
-            Option::deserialize(document)
-        };
-        file.map(Option::unwrap_or_default).map_err(|error| error.to_string())
     }
 }
 
@@ -196,6 +179,10 @@ pub(crate) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     crate::text::read_limited(path, MAX_FILE_BYTES)
 }
 
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
+    crate::text::read(path, MAX_FILE_BYTES)
+}
+
 /// Names the first character that pasting from a web page or a chat leaves, and that YAML takes for part of a word. The
 /// result continues an error message.
 pub(crate) fn pasted_character_hint(text: &str) -> Option<String> {
@@ -217,25 +204,10 @@ pub(crate) fn pasted_character_hint(text: &str) -> Option<String> {
     })
 }
 
-/// The parser quotes a value that is in the wrong place, and that value may be a token or a key.
-pub(crate) fn without_values(error: String) -> String {
-    match (error.find("string \""), error.rfind('"')) {
-        (Some(start), Some(end)) => format!("{}text{}", &error[..start], &error[end + 1..]),
-        _ => error,
-    }
-}
-
 fn text<'de, D: Deserializer<'de>, T: From<String>>(input: D) -> Result<Option<T>, D::Error> {
     Ok(Option::<String>::deserialize(input)?.filter(|text| !text.is_empty()).map(T::from))
 }
 
-/// kubectl reads YAML 1.1, which has more words for a boolean.
-fn boolean<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
-    match Value::deserialize(input)? {
-        Value::Bool(value) => Ok(value),
-        Value::Null => Ok(false),
-        Value::String(word) if ["y", "yes", "on"].contains(&&*word.to_lowercase()) => Ok(true),
-        Value::String(word) if ["n", "no", "off"].contains(&&*word.to_lowercase()) => Ok(false),
-        _ => Err(serde::de::Error::custom("expected true or false, without quotes")),
-    }
+fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(input: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
 }

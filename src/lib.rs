@@ -26,6 +26,7 @@ mod text;
 mod tls;
 mod upstream;
 mod who;
+mod yaml;
 
 #[cfg(feature = "internals")]
 #[doc(hidden)]

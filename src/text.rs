@@ -16,15 +16,19 @@ pub(crate) fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8 or UTF-16, as the byte order mark says. Without one, text whose first two characters each have a zero
-/// byte is UTF-16. Malformed bytes become U+FFFD.
-pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let without_bom = match bytes {
-        [1..=255, 0, 1..=255, 0, ..] => encoding_rs::UTF_16LE,
-        [0, 1..=255, 0, 1..=255, ..] => encoding_rs::UTF_16BE,
-        _ => encoding_rs::UTF_8,
-    };
-    without_bom.decode(bytes).0
+/// Reads a text file, as `read_limited` and `decode` do.
+pub(crate) fn read(path: &Path, limit: usize) -> io::Result<String> {
+    Ok(decode(&read_limited(path, limit)?)?.into_owned())
+}
+
+/// Decodes UTF-8, or UTF-16 that has a byte order mark. Malformed bytes become U+FFFD, and zero bytes may only pad the end.
+pub(crate) fn decode(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    if text.trim_end_matches('\0').contains('\0') {
+        let message = "it has zero bytes, so it is not a text file, or is UTF-16 without a byte order mark";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+    }
+    Ok(text)
 }
 
 /// Escapes what could move a terminal's cursor, start a log line or reorder text, and cuts after `limit` characters.

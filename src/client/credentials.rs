@@ -15,7 +15,7 @@ use time::format_description::well_known::Rfc3339;
 
 use super::kubeconfig::{KubeconfigError, ResolvedContext};
 use super::kuberc;
-use crate::kubeconfig::{ExecConfig, InteractiveMode, UserEntry, inline_or_file, read_bounded};
+use crate::kubeconfig::{ExecConfig, InteractiveMode, UserEntry, inline_or_file, read_text};
 use crate::tls::KeyPair;
 
 /// How often kubectl rereads a token file, which the kubelet rotates.
@@ -69,8 +69,8 @@ impl Credentials {
         let mut token = user.token.clone();
         if let Some(path) = &user.token_file {
             self.expires = Some(SystemTime::now() + TOKEN_FILE_TTL);
-            match read_bounded(path) {
-                Ok(bytes) => token = Some(String::from_utf8_lossy(&bytes).into_owned()),
+            match read_text(path) {
+                Ok(text) => token = Some(text),
                 Err(error) if token.is_none() => {
                     return Err(KubeconfigError(format!("tokenFile {}: {error}", path.display())));
                 }
@@ -198,10 +198,9 @@ async fn run_plugin(plugin: &ExecConfig, target: &ResolvedContext) -> Result<Exe
     if !output.status.success() {
         return Err(format!("it failed ({})", output.status));
     }
-    // The parser's error is left out, since it may quote the token.
-    let printed = serde_yaml_ng::from_slice::<ExecCredential>(&output.stdout);
-    let printed = serde_json::from_slice(&output.stdout).or(printed);
-    printed.map(|printed| printed.status).map_err(|_| "it did not print an ExecCredential with a status".into())
+    // client-go's `Authenticator.refreshCredsLocked` takes YAML as well as JSON.
+    let printed = crate::yaml::documents::<ExecCredential>(&String::from_utf8_lossy(&output.stdout)).next();
+    Ok(printed.and_then(Result::ok).ok_or("it did not print an ExecCredential with a status")?.status)
 }
 
 #[cfg(test)]

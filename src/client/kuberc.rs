@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::kubeconfig::{pasted_character_hint, read_bounded, without_values};
+use crate::kubeconfig::{pasted_character_hint, read_text};
 
 #[derive(Debug, PartialEq)]
 enum PluginPolicy {
@@ -16,7 +16,7 @@ enum PluginPolicy {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase", expecting = "a Preference")]
+#[serde(default, rename_all = "camelCase")]
 struct KubercDocument {
     api_version: String,
     kind: String,
@@ -25,7 +25,7 @@ struct KubercDocument {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default, expecting = "an entry with a command")]
+#[serde(default)]
 struct AllowlistEntry {
     command: String,
     /// The deprecated spelling of `command`.
@@ -45,8 +45,8 @@ pub(crate) fn allowed_program(command: &Path) -> Result<PathBuf, String> {
         None => (std::env::home_dir().unwrap_or_default().join(".kube/kuberc"), false),
     };
     // kubectl warns of a default kuberc that it cannot read, and allows every plugin. We do not guess what it allows.
-    let policy = match read_bounded(&path) {
-        Ok(bytes) => PluginPolicy::parse(&crate::text::decode(&bytes)),
+    let policy = match read_text(&path) {
+        Ok(text) => PluginPolicy::parse(&text),
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) && !required => {
             Ok(PluginPolicy::AllowAll)
         }
@@ -61,11 +61,8 @@ impl PluginPolicy {
     fn parse(text: &str) -> Result<Self, String> {
         let with_hint = |problem: String| problem + &pasted_character_hint(text).unwrap_or_default();
         let mut is_empty = true;
-        for document in serde_yaml_ng::Deserializer::from_str(text) {
-            let parsed = Option::<KubercDocument>::deserialize(document);
-            let Some(preference) = parsed.map_err(|error| with_hint(without_values(error.to_string())))? else {
-                continue;
-            };
+        for document in crate::yaml::documents::<KubercDocument>(text) {
+            let preference = document.map_err(with_hint)?;
             if preference.kind == "Preference" && preference.api_version.starts_with("kubectl.config.k8s.io/") {
                 return Self::validate(preference).map_err(with_hint);
             }

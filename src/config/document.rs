@@ -16,13 +16,10 @@ const MAX_DIAGNOSTICS: usize = 50;
 const MAX_EXCERPT: usize = 1000;
 
 pub(crate) fn read(path: &Path) -> Result<String, Errors> {
-    match text::read_limited(path, MAX_BYTES) {
-        Ok(bytes) => Ok(text::decode(&bytes).into_owned()),
-        Err(error) => {
-            let error = LoadError::unreadable(path, &error);
-            Err(Errors(vec![Diagnostic { file: Some(path.to_owned()), ..Diagnostic::new(error.cause(), error.fix) }]))
-        }
-    }
+    text::read(path, MAX_BYTES).map_err(|error| {
+        let error = LoadError::unreadable(path, &error);
+        Errors(vec![Diagnostic { file: Some(path.to_owned()), ..Diagnostic::new(error.cause(), error.fix) }])
+    })
 }
 
 pub(crate) struct Document {

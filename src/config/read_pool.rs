@@ -289,11 +289,10 @@ fn client_key_pair(table: &Table<'_>) -> Option<KeyPair> {
 
 fn bearer(value: &Value<'_>) -> Option<HeaderValue> {
     let path = value.input_path()?;
-    let bytes = match text::read_limited(&path, MAX_TOKEN_FILE_BYTES) {
-        Ok(bytes) => bytes,
+    let content = match text::read(&path, MAX_TOKEN_FILE_BYTES) {
+        Ok(content) => content,
         Err(error) => return value.unloadable(&LoadError::unreadable(&path, &error)),
     };
-    let content = text::decode(&bytes);
     let token = content.trim().trim_start_matches("Bearer ");
     let one_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
     let (true, Ok(mut header)) = (one_word, HeaderValue::try_from(format!("Bearer {token}"))) else {

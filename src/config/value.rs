@@ -213,7 +213,11 @@ impl<'a> Value<'a> {
     }
 
     pub(crate) fn roots(&self) -> Option<Arc<Roots>> {
-        self.document.bundle(&self.input_path()?).map_or_else(|error| self.unloadable(&error), Some)
+        let roots = self.document.bundle(&self.input_path()?).map_or_else(|error| self.unloadable(&error), Some)?;
+        for error in roots.skipped() {
+            self.warn(format!("{}; the file's other CAs are trusted", error.cause()), &error.fix);
+        }
+        Some(roots)
     }
 
     pub(crate) fn unloadable<T>(&self, error: &LoadError) -> Option<T> {

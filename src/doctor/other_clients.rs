@@ -51,8 +51,8 @@ struct KnownApiservers {
 pub(crate) async fn examine(client: &KubeClient, kubernetes_dir: &Path) -> Vec<OtherClient> {
     let (pods, answering, service) =
         tokio::join!(client.kubeadm_apiservers(), answering_address(client), client.service_endpoints());
-    let manifest = text::read_limited(&kubernetes_dir.join(ApiserverManifest::PATH), ApiserverManifest::MAX_BYTES);
-    let local = manifest.ok().and_then(|bytes| ApiserverManifest::parse(&text::decode(&bytes)).ok()?.advertised());
+    let manifest = text::read(&kubernetes_dir.join(ApiserverManifest::PATH), ApiserverManifest::MAX_BYTES);
+    let local = manifest.ok().and_then(|text| ApiserverManifest::parse(&text).ok()?.advertised());
     let endpoints = service.as_deref().unwrap_or_default();
     let apiservers = KnownApiservers::new(pods.into_iter().flatten().chain(local), answering.as_deref(), endpoints);
 

@@ -25,13 +25,8 @@ pub struct ImportError {
 
 /// Reads a text file. Every line of the result ends in `\n` alone.
 pub(crate) fn read(path: &Path) -> Result<String, String> {
-    let bytes =
-        text::read_limited(path, MAX_FILE_BYTES).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    let text = text::decode(&bytes);
-    if text.contains('\0') {
-        return Err(format!("{} is not a text file", path.display()));
-    }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text::read(path, MAX_FILE_BYTES).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches('\0').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// `path` as seen from `directory`, made absolute so that it stays right wherever the output is saved.

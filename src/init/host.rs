@@ -137,8 +137,8 @@ fn exists(path: &Path) -> Result<bool, InitError> {
 }
 
 fn read_manifest(path: &Path) -> Result<ApiserverManifest, InitError> {
-    match text::read_limited(path, ApiserverManifest::MAX_BYTES) {
-        Ok(bytes) => ApiserverManifest::parse(&text::decode(&bytes)).map_err(|why| {
+    match text::read(path, ApiserverManifest::MAX_BYTES) {
+        Ok(text) => ApiserverManifest::parse(&text).map_err(|why| {
             let problem = format!("{} is not an apiserver's manifest: {}", path.display(), printable(&why, 300));
             InitError::new(problem, "fix it; the kubelet cannot run it either")
         }),

@@ -43,7 +43,7 @@ impl InstalledChoices {
 
     /// Empty where there is no file.
     pub(super) fn text() -> String {
-        text::decode(&text::read_limited(Path::new(DEFAULT_FILE), MAX_FILE_BYTES).unwrap_or_default()).into()
+        text::read(Path::new(DEFAULT_FILE), MAX_FILE_BYTES).unwrap_or_default()
     }
 
     /// The addresses that its backends stand for, so that none is listed again under its address.

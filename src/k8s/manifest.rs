@@ -38,7 +38,7 @@ impl ApiserverManifest {
     pub(crate) const MAX_BYTES: usize = 1 << 20;
 
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let pod: StaticPod = serde_yaml_ng::from_str(text).map_err(|error| error.to_string())?;
+        let pod: StaticPod = crate::yaml::documents(text).next().ok_or("it is empty")??;
         let container = pod.spec.containers.into_iter().find(|container| container.name == "kube-apiserver");
         let StaticContainer { image, command, args, .. } = container.ok_or("it has no container kube-apiserver")?;
         let mut words = command.iter().chain(&args).peekable();

@@ -96,8 +96,8 @@ pub(crate) struct TimelinePoint {
 
 impl LoadReport {
     pub(crate) fn read(path: &Path) -> Result<Self, String> {
-        let bytes = text::read_limited(path, MAX_FILE_BYTES).map_err(|error| format!("{}: {error}", path.display()))?;
-        serde_json::from_str(&text::decode(&bytes))
+        let text = text::read(path, MAX_FILE_BYTES).map_err(|error| format!("{}: {error}", path.display()))?;
+        serde_json::from_str(&text)
             .map_err(|error| printable(&format!("{} is not the output of loadtest --json: {error}", path.display())))
     }
 

@@ -35,6 +35,7 @@ impl LoadError {
         let fix = match error.kind() {
             ErrorKind::NotFound => "correct the path",
             ErrorKind::PermissionDenied => "let the user that runs apilb read it",
+            ErrorKind::InvalidData => "save it as UTF-8, or name the right file",
             _ => "name the right file",
         };
         Self::new(format!("cannot be read: {error}"), fix).in_file(Some(path))
@@ -63,26 +64,34 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>, LoadError> {
 
 /// Every certificate in the file: at least one, and each well formed.
 pub(crate) fn certificates(bytes: &[u8]) -> Result<Vec<CertificateDer<'static>>, LoadError> {
+    certificates_or_errors(bytes)?.into_iter().collect()
+}
+
+/// Each certificate in a file that has at least one, or why it cannot be parsed.
+pub(crate) fn certificates_or_errors(
+    bytes: &[u8],
+) -> Result<Vec<Result<CertificateDer<'static>, LoadError>>, LoadError> {
     let blocks = blocks(bytes)?;
-    let mut found = Vec::new();
-    for block in blocks.iter().filter(|block| block.kind == PemKind::Certificate) {
-        if let Err(why) = Certificate::parse(&block.der) {
-            let problem = format!("holds a certificate (number {}) that {why}", found.len() + 1);
-            return Err(LoadError::new(problem, "issue it again, or remove it: Kubernetes refuses it too"));
-        }
-        found.push(CertificateDer::from(block.der.clone()));
-    }
+    let checked = |(block, number): (&PemBlock, usize)| match Certificate::parse(&block.der) {
+        Ok(_) => Ok(CertificateDer::from(block.der.clone())),
+        Err(why) => Err(LoadError::new(
+            format!("holds a certificate (number {number}) that {why}"),
+            "issue it again, or remove it",
+        )),
+    };
+    let found: Vec<_> =
+        blocks.iter().filter(|block| block.kind == PemKind::Certificate).zip(1..).map(checked).collect();
     if found.is_empty() { Err(wrong_content("certificate", &blocks, bytes)) } else { Ok(found) }
 }
 
 /// Each certificate in a PEM file, not parsed. `None` stands for a damaged block.
-pub(crate) fn unchecked_certificates(bytes: &[u8]) -> Vec<Option<CertificateDer<'static>>> {
+pub(crate) fn unchecked_certificates(text: &str) -> Vec<Option<CertificateDer<'static>>> {
     let certificate = |block: Result<PemBlock, LoadError>| match block {
         Ok(PemBlock { kind: PemKind::Certificate, der }) => Some(Some(der.into())),
         Ok(_) => None,
         Err(_) => Some(None),
     };
-    pem_blocks(&text::decode(bytes)).filter_map(certificate).collect()
+    pem_blocks(text).filter_map(certificate).collect()
 }
 
 /// Every revocation list in the file: at least one, not parsed.
@@ -136,7 +145,12 @@ enum PemKind {
 }
 
 fn blocks(bytes: &[u8]) -> Result<Vec<PemBlock>, LoadError> {
-    der_blocks(bytes).map_or_else(|| pem_blocks(&text::decode(bytes)).collect(), Ok)
+    if let Some(blocks) = der_blocks(bytes) {
+        return Ok(blocks);
+    }
+    let neither =
+        |error| LoadError::new(format!("is neither DER nor PEM: {error}"), "copy it again, or save it as UTF-8");
+    pem_blocks(&text::decode(bytes).map_err(neither)?).collect()
 }
 
 /// `None` if the file is not DER.
@@ -242,7 +256,9 @@ fn wrong_content(wanted: &str, blocks: &[PemBlock], bytes: &[u8]) -> LoadError {
         Some(PemKind::Pkcs12) => ("a PKCS#12 archive", "convert it with `openssl pkcs12 -nodes -in FILE`"),
         Some(PemKind::OpenSshKey) => ("an SSH key", "name the key that the certificate was issued for"),
         _ if bytes.trim_ascii().is_empty() => return LoadError::new("is empty", format!("put the {wanted} in it")),
-        _ if base64(&text::decode(bytes)).is_some_and(|inner| inner.starts_with(BEGIN.as_bytes())) => {
+        _ if base64(&text::decode(bytes).unwrap_or_default())
+            .is_some_and(|inner| inner.starts_with(BEGIN.as_bytes())) =>
+        {
             ("PEM wrapped in base64, as in a kubeconfig or a Secret", "unwrap it with `base64 -d`")
         }
         _ => return LoadError::new(format!("holds no {wanted}"), "name a PEM file, with a -----BEGIN line, or DER"),

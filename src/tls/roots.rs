@@ -12,7 +12,10 @@ use super::extensions::KeyPurpose;
 use super::x509::Certificate;
 use super::{CertificateInfo, LoadError, Rejection, path, pem};
 
-pub struct Roots(Vec<TrustAnchor>);
+pub struct Roots {
+    anchors: Vec<TrustAnchor>,
+    skipped: Vec<LoadError>,
+}
 
 impl Roots {
     pub fn load(path: &Path) -> Result<Self, LoadError> {
@@ -25,32 +28,47 @@ impl Roots {
 
     /// Parses a PEM bundle that is not ours to correct, such as an apiserver's list of client CAs. Skips each
     /// certificate that we cannot parse or verify with, and returns how many those were. The result may be empty.
-    pub fn parse_usable(bytes: &[u8]) -> (Self, usize) {
+    pub fn parse_usable(text: &str) -> (Self, usize) {
         let is_usable =
             |der: &CertificateDer<'_>| Certificate::parse(der).is_ok_and(|parsed| parsed.key.is_supported());
-        let all = pem::unchecked_certificates(bytes);
+        let all = pem::unchecked_certificates(text);
         let total = all.len();
         let roots: Vec<_> =
             all.into_iter().flatten().filter(is_usable).filter_map(|der| TrustAnchor::new(der, None)).collect();
         let skipped = total - roots.len();
-        (Self(roots), skipped)
+        (Self { anchors: roots, skipped: Vec::new() }, skipped)
     }
 
     /// The CAs that the operating system trusts. May be empty.
     pub fn system() -> Self {
         let found = rustls_native_certs::load_native_certs().certs;
-        Self(found.into_iter().filter_map(|der| TrustAnchor::new(der, None)).collect())
+        Self { anchors: found.into_iter().filter_map(|der| TrustAnchor::new(der, None)).collect(), skipped: Vec::new() }
     }
 
+    /// Skips the certificates that cannot be parsed, as Go's `CertPool.AppendCertsFromPEM` does, unless that is all of them.
     fn from_file(bytes: &[u8], file: Option<&Path>) -> Result<Self, LoadError> {
-        let certificates = pem::certificates(bytes).map_err(|error| error.in_file(file))?;
-        Ok(Self(certificates.into_iter().filter_map(|der| TrustAnchor::new(der, file)).collect()))
+        let (mut anchors, mut skipped) = (Vec::new(), Vec::new());
+        for certificate in pem::certificates_or_errors(bytes).map_err(|error| error.in_file(file))? {
+            match certificate {
+                Ok(der) => anchors.extend(TrustAnchor::new(der, file)),
+                Err(error) => skipped.push(error.in_file(file)),
+            }
+        }
+        match skipped.first() {
+            Some(error) if anchors.is_empty() => Err(error.clone()),
+            _ => Ok(Self { anchors, skipped }),
+        }
+    }
+
+    /// Why each of the file's certificates that is not in the bundle was left out.
+    pub fn skipped(&self) -> &[LoadError] {
+        &self.skipped
     }
 
     /// Verifies a client's chain, leaf first, as the apiserver does. Returns when it stops being valid.
     pub fn verify_client(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<SystemTime, Rejection> {
         let (leaf, intermediates) = chain.split_first().ok_or(Rejection::Malformed("it is missing"))?;
-        path::verify(&self.0, leaf, intermediates, KeyPurpose::ClientAuth, now)
+        path::verify(&self.anchors, leaf, intermediates, KeyPurpose::ClientAuth, now)
     }
 
     /// Verifies a server's chain as kubectl does. `host` is a name or an address; with `None` it is not checked.
@@ -61,7 +79,7 @@ impl Roots {
         now: SystemTime,
     ) -> Result<SystemTime, Rejection> {
         let (leaf, intermediates) = chain.split_first().ok_or(Rejection::Malformed("it is missing"))?;
-        let valid_until = path::verify(&self.0, leaf, intermediates, KeyPurpose::ServerAuth, now)?;
+        let valid_until = path::verify(&self.anchors, leaf, intermediates, KeyPurpose::ServerAuth, now)?;
         let leaf = Certificate::parse(leaf)?;
         match host {
             Some(host) if !leaf.is_for(host) => {
@@ -73,20 +91,20 @@ impl Roots {
 
     /// Whether this bundle holds each of the other's certificates.
     pub fn covers(&self, other: &Self) -> bool {
-        other.0.iter().all(|root| self.contains(&root.der))
+        other.anchors.iter().all(|root| self.contains(&root.der))
     }
 
     pub fn certificates(&self) -> impl Iterator<Item = &Arc<CertificateInfo>> {
-        self.0.iter().map(|root| &root.info)
+        self.anchors.iter().map(|root| &root.info)
     }
 
     /// Each certificate, with `unused` set unless its expiry would break something: a verified path has ended at it or
     /// it is the last of the bundle to expire, and the bundle holds no renewal of it.
     pub fn certificates_by_use(&self) -> impl Iterator<Item = Arc<CertificateInfo>> {
-        let last = self.0.iter().max_by_key(|root| root.info.not_after).map(|root| &root.der);
-        self.0.iter().map(move |root| {
-            let was_used = || self.0.iter().any(|old| root.renews(old) && old.is_used()) || root.is_used();
-            let is_renewed = || self.0.iter().any(|new| new.renews(root));
+        let last = self.anchors.iter().max_by_key(|root| root.info.not_after).map(|root| &root.der);
+        self.anchors.iter().map(move |root| {
+            let was_used = || self.anchors.iter().any(|old| root.renews(old) && old.is_used()) || root.is_used();
+            let is_renewed = || self.anchors.iter().any(|new| new.renews(root));
             if Some(&root.der) == last || (was_used() && !is_renewed()) {
                 root.info.clone()
             } else {
@@ -96,15 +114,15 @@ impl Roots {
     }
 
     fn contains(&self, der: &[u8]) -> bool {
-        self.0.iter().any(|root| *root.der == *der)
+        self.anchors.iter().any(|root| *root.der == *der)
     }
 
     pub(super) fn all_der(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(|root| &*root.der)
+        self.anchors.iter().map(|root| &*root.der)
     }
 
     pub(super) fn subjects(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(|root| &*root.subject)
+        self.anchors.iter().map(|root| &*root.subject)
     }
 }
 

@@ -7,16 +7,17 @@ use super::public_key::{KeyKind, SignatureAlgorithm};
 use super::x509::Certificate;
 use super::{RejectedCertificate, Rejection};
 
-/// The signature schemes that we offer, best first.
+/// The signature schemes that we offer; a peer takes the first that suits it. PKCS#1, which only TLS 1.2 has, comes
+/// before PSS because aws-lc verifies a key of under 2048 bits in no other way.
 pub(crate) const SCHEMES: [SignatureScheme; 10] = [
     SignatureScheme::ECDSA_NISTP256_SHA256,
     SignatureScheme::ED25519,
     SignatureScheme::ECDSA_NISTP384_SHA384,
     SignatureScheme::ECDSA_NISTP521_SHA512,
+    SignatureScheme::RSA_PKCS1_SHA256,
     SignatureScheme::RSA_PSS_SHA256,
     SignatureScheme::RSA_PSS_SHA384,
     SignatureScheme::RSA_PSS_SHA512,
-    SignatureScheme::RSA_PKCS1_SHA256,
     SignatureScheme::RSA_PKCS1_SHA384,
     SignatureScheme::RSA_PKCS1_SHA512,
 ];

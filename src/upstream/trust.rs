@@ -39,7 +39,7 @@ impl Trust {
         }
         // The list can hold certificates that only Go reads. No chain of ours ends in one, so they are left out.
         let bundle = data.get("client-ca-file").and_then(Value::as_str);
-        let roots = bundle.map(|pem| Arc::new(Roots::parse_usable(pem.as_bytes()).0));
+        let roots = bundle.map(|pem| Arc::new(Roots::parse_usable(pem).0));
         Some(Self { identity_headers: Some(headers), client_cas: roots.map_or(ClientCas::None, ClientCas::Some) })
     }
 

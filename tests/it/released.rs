@@ -48,7 +48,8 @@ async fn each_configuration_file_opens_in_each_encoding_and_routes_the_same() {
         let found = routes(&files, text.as_bytes()).await;
         let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
         for text in [format!("\u{feff}{}", text.replace('\n', "\r\n")), text.replace('\n', "\r")] {
-            for bytes in [utf16(&text, u16::to_le_bytes), utf16(&text, u16::to_be_bytes), text.into_bytes()] {
+            let marked = format!("\u{feff}{}", text.trim_start_matches('\u{feff}'));
+            for bytes in [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), text.into_bytes()] {
                 assert_eq!(routes(&files, &bytes).await, found, "{entry:?}");
             }
         }

@@ -61,18 +61,29 @@ fn another_server_drops_the_tls_name_as_in_kubectl() {
 
 #[test]
 fn files_load_however_they_were_saved() {
-    let json = serde_json::to_string_pretty(&serde_yaml_ng::from_str::<serde_json::Value>(SAMPLE).unwrap()).unwrap();
-    let forms: [Vec<u8>; 6] = [
+    let json = format!("{:#}", crate::yaml::documents::<serde_json::Value>(SAMPLE).next().unwrap().unwrap());
+    let forms: [Vec<u8>; 10] = [
         format!("\u{feff}{SAMPLE}").into(),
         format!("\u{feff}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         SAMPLE.replace('\n', "\r\n").into(),
         format!("---\n{SAMPLE}---\n").into(),
         format!("x: &x {{namespace: dev}}\n{}", SAMPLE.replace("namespace: dev", "<<: *x")).into(),
         json.replace("  ", "\t").into(),
+        json.replace('/', "\\/").replace("{}", r#"{"note":"\ud83d\ude00"}"#).into(),
+        SAMPLE.replace("namespace: dev", "namespace: old, namespace: dev").into(),
+        SAMPLE.replace("yes", "null").replace("args: null", "args: [1, no], env: [{name: A, value: }]").into(),
+        format!("x: &x {{a: b}}\ny: [{}]\n{SAMPLE}", "*x, ".repeat(1000)).into(),
     ];
     for form in forms {
         assert_eq!(load(&[&form], &ClusterFlags::default()).unwrap().namespace, "dev");
     }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_named() {
+    let bytes: Vec<u8> = SAMPLE.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let refusal = load(&[&bytes], &ClusterFlags::default()).err().unwrap().to_string();
+    assert!(refusal.contains("UTF-16 without a byte order mark"), "{refusal}");
 }
 
 #[test]
@@ -112,7 +123,10 @@ fn a_pasted_character_is_named_with_its_line() {
 #[test]
 fn a_misplaced_token_is_not_quoted() {
     let refusal = refusal("users: [{name: a, user: s3cret}]");
-    assert!(refusal.contains("expected a user") && !refusal.contains("s3cret"), "{refusal}");
+    assert!(
+        refusal.contains("expected mapping start at line 1, column 25") && !refusal.contains("s3cret"),
+        "{refusal}"
+    );
 }
 
 proptest! {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Folder, terminating};
 use crate::config::{Config, Mode, Scheme};
+use crate::tls::tests::forge::Draft;
 
 const WILDCARD: &str = r#"{ cert = "public.crt", key = "public.key" }"#;
 
@@ -46,19 +47,21 @@ fn files_mean_the_same_however_they_are_saved() {
     let clean = terminating("", "", "").replace(r#"["10.0.0.11:6443"]"#, r#"["a:1", "b:6443"]"#);
     let typed = clean.replace("\"terminate\"", "' Terminate '").replace(r#"["a:1", "b:6443"]"#, "\"a:1, b\"");
     let marked = format!("\u{feff}{}", typed.replace('\n', "\r\n"));
-    let forms: [Vec<u8>; 6] = [
+    let forms: [Vec<u8>; 5] = [
         marked.clone().into(),
         typed.replace('\n', "\r").into(),
         [b"# caf\xe9\n", typed.as_bytes()].concat(),
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        typed.encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ];
     let expected = folder.valid(clean);
     for form in forms {
         let config = folder.valid(form);
         assert_eq!((&config.pools, &config.listeners[0].default), (&expected.pools, &expected.listeners[0].default));
     }
+    let unmarked: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let refusal = folder.load(unmarked).unwrap_err().to_string();
+    assert!(refusal.contains("UTF-16 without a byte order mark") && refusal.contains("save it as UTF-8"), "{refusal}");
 }
 
 #[test]
@@ -159,4 +162,13 @@ fn the_control_socket_is_found_in_a_broken_file() {
         assert_eq!(found, Some(folder.0.path().join("a.sock")), "{text}");
     }
     assert_eq!(Config::control_socket_of(&folder.write("none.toml", "# control_socket = 'a'")).unwrap(), None);
+}
+
+#[test]
+fn a_ca_that_cannot_be_parsed_is_skipped_with_a_warning() {
+    let folder = Folder::new();
+    let odd = Draft { serial: 0x80, ..Draft::ca("odd") }.self_signed();
+    folder.write("ca.crt", Draft::ca("good").self_signed().pem() + &odd.pem());
+    let warnings = folder.valid(terminating("", "", "")).warnings;
+    assert!(matches!(&warnings[..], [only] if only.to_string().contains("(number 2)")), "{warnings:?}");
 }

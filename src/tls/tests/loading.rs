@@ -64,11 +64,11 @@ fn one_file_loads_in_any_order_encoding_and_layout() {
 }
 
 #[test]
-fn utf16_without_a_byte_order_mark_loads() {
+fn utf16_without_a_byte_order_mark_is_named() {
     let text = Draft::ca("ca").self_signed().pem();
     for unit in [u16::to_le_bytes, u16::to_be_bytes] {
         let bytes: Vec<u8> = text.encode_utf16().flat_map(unit).collect();
-        assert_eq!(Roots::parse(&bytes).unwrap(), Roots::parse(text.as_bytes()).unwrap());
+        assert!(Roots::parse(&bytes).unwrap_err().problem.contains("UTF-16 without a byte order mark"));
     }
 }
 

@@ -94,11 +94,26 @@ fn one_odd_ca_in_the_apiservers_list_does_not_refuse_the_others() {
     let cut_short = format!("{}\n", &first.pem()[..200]);
     let bundle = [first.pem(), odd.clone(), cut_short, pem("X509 CRL", b"x"), last.pem()].concat();
 
-    let (roots, skipped) = Roots::parse_usable(bundle.as_bytes());
+    let (roots, skipped) = Roots::parse_usable(&bundle);
     assert_eq!((roots.certificates().count(), skipped), (2, 5));
     for ca in [first, last] {
         roots.verify_client(&[leaf().by(&ca).der], std::time::SystemTime::now()).unwrap();
     }
-    let (roots, skipped) = Roots::parse_usable(odd.as_bytes());
+    let (roots, skipped) = Roots::parse_usable(&odd);
     assert_eq!((roots.certificates().count(), skipped), (0, 4));
+}
+
+#[test]
+fn one_odd_ca_in_a_file_does_not_refuse_the_others() {
+    let good = Draft::ca("good").self_signed();
+    let curve = |oid: &[u8], length| with_key(EC_PUBLIC_KEY, tlv(6, oid), &vec![4; length]);
+    let (p192, p224) = (curve(&[0x2a, 0x86, 0x48, 0xce, 0x3d, 3, 1, 1], 49), curve(&[0x2b, 0x81, 4, 0, 33], 57));
+    for odd in [p192, p224, with_mailbox_constraint("a b@example.com"), Draft { serial: 0x80, ..leaf() }] {
+        let (odd, now) = (odd.self_signed(), std::time::SystemTime::now());
+        let roots = Roots::parse((odd.pem() + &good.pem()).as_bytes()).unwrap();
+        roots.verify_client(&[leaf().by(&good).der], now).unwrap();
+        roots.verify_client(&[Draft::leaf("bob").by(&odd).der], now).unwrap_err();
+        assert!(matches!(roots.skipped(), [only] if only.problem.contains("number 1")));
+        assert!(Roots::parse(odd.pem().as_bytes()).unwrap_err().problem.contains("number 1"));
+    }
 }

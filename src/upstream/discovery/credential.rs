@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use super::Problem;
 use crate::config::PoolConfig;
 use crate::k8s::identity::User;
-use crate::kubeconfig::{ClusterEntry, KubeconfigFile, Named, UserEntry, inline_or_file, read_bounded};
+use crate::kubeconfig::{ClusterEntry, KubeconfigFile, Named, UserEntry, inline_or_file, read_bounded, read_text};
 use crate::tls::{KeyPair, Roots};
 use crate::upstream::session::OWN_USER;
 
@@ -103,11 +103,11 @@ fn of_user(user: &UserEntry) -> Result<Credential, String> {
             Some(KeyPair::parse(&certificate, &key).map_err(|error| format!("client certificate: {error}"))?);
     }
     let token = match &user.token_file {
-        Some(path) => Some(read_bounded(path).map_err(|error| format!("tokenFile {}: {error}", path.display()))?),
-        None => user.token.clone().map(String::into_bytes),
+        Some(path) => Some(read_text(path).map_err(|error| format!("tokenFile {}: {error}", path.display()))?),
+        None => user.token.clone(),
     };
     if let Some(token) = token {
-        let header = HeaderValue::try_from(format!("Bearer {}", crate::text::decode(&token).trim()));
+        let header = HeaderValue::try_from(format!("Bearer {}", token.trim()));
         let mut header = header.map_err(|_| "its token has a character that a header cannot carry")?;
         header.set_sensitive(true);
         credential.headers.insert(AUTHORIZATION, header);

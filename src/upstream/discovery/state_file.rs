@@ -100,8 +100,8 @@ impl StateFile {
 
 /// Errors quote nothing, since the path may name a file with secrets by mistake.
 fn decode(bytes: &[u8]) -> Result<Remembered, String> {
-    let json: serde_json::Value =
-        serde_json::from_str(&text::decode(bytes)).map_err(|error| format!("it is not JSON: {error}"))?;
+    let text = text::decode(bytes).map_err(|error| error.to_string())?;
+    let json: serde_json::Value = serde_json::from_str(&text).map_err(|error| format!("it is not JSON: {error}"))?;
     match json["version"].as_u64() {
         Some(VERSION) => {}
         Some(other) => return Err(format!("it has version {other}, and this apilb reads version {VERSION}")),
