@@ -3,17 +3,24 @@
 //! Workers only carry traffic. Accepting, probes, reloads, the admin port and the control socket share one thread,
 //! so that they need no locks among themselves and answer while the workers are busy.
 
+mod accept;
 pub(crate) mod access;
 mod admin;
+mod commands;
 pub(crate) mod control;
+mod control_socket;
+mod drain;
+mod enforce;
 mod handover;
 mod listen_socket;
 mod metrics;
 pub(crate) mod overview;
 mod page;
+mod predecessor;
 mod process;
 mod reload;
 mod shutdown;
+mod start;
 pub(crate) mod status;
 mod workers;
 
@@ -24,7 +31,6 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 pub(crate) use handover::Predecessor;
-use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 
 use self::process::Process;
 use self::shutdown::Signals;
@@ -60,7 +66,7 @@ impl Server {
         panics::install_hook();
         let (report, started) = mpsc::channel();
         let control = move || {
-            let runtime = match runtime() {
+            let runtime = match workers::runtime() {
                 Ok(runtime) => runtime,
                 Err(error) => return drop(report.send(Err(format!("cannot start a runtime: {error}")))),
             };
@@ -105,7 +111,7 @@ async fn launch(config: Config, handover: HandoverOptions) -> Result<(Rc<Process
     let started = async {
         let signals = Signals::listen().map_err(|error| format!("cannot listen for signals: {error}"))?;
         let inherited = predecessor.as_mut().map(Predecessor::inherited).unwrap_or_default();
-        Ok((Process::start(config, inherited, binary).await?, signals))
+        Ok((start::start(config, inherited, binary).await?, signals))
     };
     let started: Result<_, String> = started.await;
     match (predecessor, &started) {
@@ -117,8 +123,4 @@ async fn launch(config: Config, handover: HandoverOptions) -> Result<(Rc<Process
         (None, Err(_)) => {}
     }
     started
-}
-
-fn runtime() -> std::io::Result<LocalRuntime> {
-    Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
 }

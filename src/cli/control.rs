@@ -70,11 +70,7 @@ pub(crate) fn handover(HandoverArgs { target, binary }: HandoverArgs) -> Exit {
     finish(target.call(&ControlRequest::Handover { binary }).and_then(|pid: u32| {
         // The handover has succeeded even if the new process has another socket, or a status that we cannot read.
         let status = control::call::<StatusReport>(&target.socket()?, &ControlRequest::Status);
-        let mut warnings: Vec<_> =
-            status.iter().flat_map(|status| &status.pools).filter_map(PoolReport::outage).collect();
-        if status.is_ok_and(|status| status.blocks.is_none()) {
-            warnings.push("the new process is of a version without `apilb block`, so any such rule is lost".into());
-        }
+        let warnings: Vec<_> = status.iter().flat_map(|status| &status.pools).filter_map(PoolReport::outage).collect();
         target.warn(&warnings);
         let text = format!("process {pid} serves now; the old one finishes its streams");
         target.report(json!({ "pid": pid, "warnings": warnings }), &text);

@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::control::ControlConn;
+use super::control_socket::ControlSocket;
 use super::listen_socket::SocketKey;
 use super::process::{Process, ProcessPhase};
 use crate::acl::BlockRule;
@@ -44,7 +45,7 @@ enum HandoverMessage {
         pool: String,
         backend: String,
     },
-    /// The old process takes access rules on its `ControlConn`. The first release closes that at any such request.
+    /// The old process takes access rules on its `ControlConn`. The release sends it none without this.
     TakesRules,
     /// A rule that was given by command.
     Block(BlockRule),
@@ -60,7 +61,6 @@ pub(crate) struct Inherited {
     pub control: Option<(PathBuf, OwnedFd)>,
     pub control_conn: Option<OwnedFd>,
     pub drains: Vec<(String, HostPort)>,
-    pub takes_rules: bool,
     pub blocks: Vec<BlockRule>,
 }
 
@@ -70,8 +70,8 @@ pub(crate) struct Predecessor {
     inherited: Inherited,
 }
 
-/// Returns the new process's id once it serves. On an error, this one carries on.
-pub(crate) async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) -> Result<u32, String> {
+/// Returns once the new process serves, with its id and the connection on which it will ask this one. On an error, this one carries on.
+pub(crate) async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) -> Result<(u32, ControlConn), String> {
     let _changing = process.changing.lock().await;
     let own = process.binary.clone().ok_or("only `apilb run` can hand over")?;
     if process.phase.get() != ProcessPhase::Serving {
@@ -92,19 +92,18 @@ pub(crate) async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) ->
     let _ = sd_notify::notify(&[sd_notify::NotifyState::MainPid(pid)]);
     process.phase.set(ProcessPhase::Stopping);
     process.successor.set(Some(pid));
-    tokio::task::spawn_local(control_conn.serve_successor(process.clone()));
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
         let _ = panics::spawn_critical_thread("successor".into(), move || exit_if_successor_dies(pid));
     }
     process.close_ports();
-    process.control.take().into_iter().for_each(super::control::ControlSocket::leave_to_successor);
+    process.control.take().into_iter().for_each(ControlSocket::leave_to_successor);
     process.handed_over.notify_one();
     tracing::info!(
         successor = pid,
         connections = process.workers.connections(),
         "handed over; finishing the open streams"
     );
-    Ok(pid)
+    Ok((pid, control_conn))
 }
 
 /// Ends this process if the successor dies. systemd cannot see the death of a main process that is our child, and so
@@ -187,7 +186,6 @@ impl Predecessor {
                     inherited.drains.extend(backend.parse().map(|backend| (pool, backend)))
                 }
                 (Some(HandoverMessage::ControlConn), socket) => inherited.control_conn = socket,
-                (Some(HandoverMessage::TakesRules), _) => inherited.takes_rules = true,
                 (Some(HandoverMessage::Block(rule)), _) => inherited.blocks.push(rule),
                 (Some(HandoverMessage::Done), _) => return Ok(Some(Self { channel, inherited })),
                 _ => {}

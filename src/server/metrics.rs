@@ -47,6 +47,11 @@ fn backends(status: &StatusReport, out: &mut Exposition) {
             family.series(&[("pool", pool), ("backend", &backend.address), ("state", &state.as_str())], value);
         }
     }
+    let mut family = out.gauge("apilb_backend_healthy", "1 while a backend's probes pass, even if it is drained.");
+    for (pool, backend) in &backends {
+        let is_healthy = backend.health == Some(BackendState::Ready);
+        family.series(&[("pool", pool), ("backend", &backend.address)], is_healthy.into());
+    }
     let help = "Requests, watches, streams, tunnels and passthrough connections that are open.";
     let mut family = out.gauge("apilb_backend_open", help);
     for (pool, backend) in &backends {

@@ -72,7 +72,7 @@ impl Overview {
         tables.extend(status.listeners.iter().map(|each| listener(each, now)));
         tables.extend((!status.certificates.is_empty()).then(|| certificates(&status.certificates, now)));
         tables.extend((!status.revocation_lists.is_empty()).then(|| revocation_lists(&status.revocation_lists, now)));
-        tables.extend(status.blocks.iter().filter(|all| !all.is_empty()).map(|all| blocks(all, now)));
+        tables.extend((!status.blocks.is_empty()).then(|| blocks(&status.blocks, now)));
         Self {
             headline: headline(status),
             summary: clean(&format!(
@@ -137,6 +137,11 @@ fn backend(backend: &BackendReport, versions: bool, identity: bool) -> OverviewR
         backend.backup.then(|| "backup".to_owned()),
     ];
     let traits: Vec<_> = traits.into_iter().flatten().collect();
+    let state = match backend.health {
+        Some(BackendState::Ready) if backend.drained => "draining (healthy)".to_owned(),
+        Some(_) if backend.drained && backend.state == BackendState::Draining => "draining (unhealthy)".to_owned(),
+        _ => backend.state.as_str().to_owned(),
+    };
     let tone = match backend.state {
         BackendState::Ready if backend.spared.is_some() => Tone::Warning,
         BackendState::Ready => Tone::Good,
@@ -146,9 +151,8 @@ fn backend(backend: &BackendReport, versions: bool, identity: bool) -> OverviewR
     };
     let mut cells = vec![
         text(&if traits.is_empty() { address } else { format!("{address} ({})", traits.join(", ")) }),
-        OverviewCell::State(tone, backend.state.as_str().to_owned()),
-        // `since_seconds` is the age of the probes' result, not of a drain.
-        text(&if backend.drained { "-".to_owned() } else { short_duration(backend.since_seconds) }),
+        OverviewCell::State(tone, state),
+        text(&short_duration(backend.since_seconds)),
     ];
     cells.extend(versions.then(|| text(backend.version.as_deref().unwrap_or("-"))));
     cells.extend(identity.then(|| match backend.front_proxy {

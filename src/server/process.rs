@@ -6,29 +6,26 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, Notify};
 
-use super::control::{ControlConn, ControlSocket, PredecessorConn};
-use super::handover::Inherited;
+use super::access as access_rules;
+use super::control_socket::ControlSocket;
 use super::listen_socket::{self, ListenSocket, SocketKey};
+use super::predecessor::PredecessorConn;
 use super::workers::Workers;
-use super::{access as access_rules, admin, control, reload};
 use crate::config::{Config, PoolKind};
-use crate::net::{Task, descriptors, spawn_task};
+use crate::net::Task;
 use crate::proxy::{self, ListenerState, Routing};
-use crate::telemetry::panics::critical;
 use crate::telemetry::{access, log};
-use crate::upstream::{self, BackendState, FrontProxyVerdict, Pool, PoolManager};
+use crate::upstream::{self, Pool, PoolManager};
 
-/// How long the first connections wait for the first probes, so that they go to a backend that is ready.
-const FIRST_PROBES_TIMEOUT: Duration = Duration::from_millis(500);
 /// Bounds the work of closing a port while connections keep arriving.
 const MAX_BACKLOG_ON_CLOSE: usize = 4096;
 
-pub(crate) struct Process {
+pub(super) struct Process {
     pub started: Instant,
     pub workers: Workers,
     pub phase: Cell<ProcessPhase>,
@@ -49,7 +46,7 @@ pub(crate) struct Process {
     config: RefCell<Arc<Config>>,
     /// One for each pool, including pools that were removed and still have streams.
     managers: RefCell<Vec<PoolManager>>,
-    ports: RefCell<Vec<OpenPort>>,
+    pub ports: RefCell<Vec<OpenPort>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,22 +60,17 @@ pub(crate) enum ProcessPhase {
 type AssignedSocket = (Rc<ListenSocket>, Option<usize>);
 
 /// A listening socket, and what it leads to.
-struct OpenPort {
-    socket: Rc<ListenSocket>,
+pub(super) struct OpenPort {
+    pub socket: Rc<ListenSocket>,
     /// Absent for the admin port.
-    listener: Option<(Arc<str>, Arc<ListenerState>)>,
-    accepting: Option<Task>,
+    pub listener: Option<(Arc<str>, Arc<ListenerState>)>,
+    pub accepting: Option<Task>,
 }
 
 impl Process {
-    pub(crate) async fn start(
-        config: Config,
-        inherited: Inherited,
-        binary: Option<PathBuf>,
-    ) -> Result<Rc<Self>, String> {
-        let open_files = descriptors::raise_limit();
-        let config = Arc::new(config);
-        let process = Rc::new(Self {
+    /// It has no pools and no ports until `config` is applied.
+    pub(super) fn new(config: Arc<Config>, binary: Option<PathBuf>) -> Result<Self, String> {
+        Ok(Self {
             started: Instant::now(),
             workers: Workers::start(config.worker_count())
                 .map_err(|error| format!("cannot start the workers: {error}"))?,
@@ -91,36 +83,11 @@ impl Process {
             stale_file: Cell::new(false),
             stale_certificates: Cell::new(false),
             successor: Cell::new(None),
-            predecessor: Mutex::new(
-                inherited
-                    .control_conn
-                    .and_then(|socket| ControlConn::new(socket).ok())
-                    .map(|conn| PredecessorConn::new(conn, inherited.takes_rules)),
-            ),
-            config: RefCell::new(config.clone()),
+            predecessor: Mutex::new(None),
+            config: RefCell::new(config),
             managers: RefCell::default(),
             ports: RefCell::default(),
-        });
-        access_rules::set_commanded(inherited.blocks);
-        config.control_socket.as_deref().into_iter().for_each(upstream::name_control_socket);
-        process.apply_file(config.clone(), inherited.sockets).await?;
-        let mut control =
-            config.control_socket.as_deref().map(|path| ControlSocket::open(path, inherited.control)).transpose()?;
-        for (pool, backend) in &inherited.drains {
-            process.pool(pool).inspect(|pool| pool.set_drained(backend, true));
-        }
-        config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let _ =
-            tokio::time::timeout(FIRST_PROBES_TIMEOUT, join_all(process.pools().iter().map(|pool| first_probes(pool))))
-                .await;
-        process.accept();
-        control.iter_mut().for_each(|control| control.serve(&process));
-        process.control.replace(control);
-        tokio::task::spawn_local(critical("housekeeping", reload::housekeeping(process.clone())));
-        tokio::task::spawn_local(critical("access rules", control::keep_predecessor_told(process.clone())));
-        let version = env!("CARGO_PKG_VERSION");
-        tracing::info!(pid = std::process::id(), version, workers = process.workers.count(), open_files, "serving");
-        Ok(process)
+        })
     }
 
     /// Does `apply`, and also applies the log settings.
@@ -137,7 +104,7 @@ impl Process {
         Ok(())
     }
 
-    /// Puts all of `config` into effect, or none of it. New listeners take no connection until `accept` is called.
+    /// Puts all of `config` into effect, or none of it. New listeners take no connection until `accept::start` is called.
     pub(crate) async fn apply(&self, config: Arc<Config>, inherited: Vec<(SocketKey, OwnedFd)>) -> Result<(), String> {
         let sockets = self.sockets_for(&config, inherited)?;
         let own: Vec<_> =
@@ -233,28 +200,6 @@ impl Process {
         Ok(keys.into_iter().map(socket).collect::<Result<Vec<_>, _>>()?.into_iter().zip(listeners).collect())
     }
 
-    /// Starts to accept on the ports that do not yet.
-    pub(crate) fn accept(self: &Rc<Self>) {
-        for port in self.ports.borrow_mut().iter_mut().filter(|port| port.accepting.is_none()) {
-            let (process, socket) = (self.clone(), port.socket.clone());
-            port.accepting = Some(match port.listener.clone() {
-                Some((name, state)) => {
-                    tracing::info!(listener = &*name, address = %socket.address, "listening");
-                    spawn_task(critical("accept loop", async move {
-                        loop {
-                            let (stream, peer) = socket.accept().await;
-                            process.workers.assign(stream, peer, &state);
-                        }
-                    }))
-                }
-                None => {
-                    tracing::info!(address = %socket.address, "admin listening");
-                    spawn_task(critical("admin port", admin::serve(process, socket)))
-                }
-            });
-        }
-    }
-
     /// Stops accepting, and asks open connections to finish. With a successor, the admin port goes to it too.
     pub(crate) fn close_ports(&self) {
         let has_successor = self.successor.get().is_some();
@@ -318,14 +263,4 @@ impl Process {
         let mut counted = pools.iter().filter(|pool| !has_apiservers || pool.config().kind == PoolKind::Apiserver);
         self.phase.get() == ProcessPhase::Serving && counted.any(|pool| pool.has_backend_in_service())
     }
-}
-
-async fn first_probes(pool: &Pool) {
-    let checks = pool.carries_certificate_users();
-    let is_known = |backend: &Arc<upstream::Backend>| match backend.status() {
-        status if status.probed == BackendState::Ready => !checks || status.verdict != FrontProxyVerdict::Pending,
-        status => status.probed != BackendState::Unknown,
-    };
-    let has_all_backends = || pool.config().discover.is_none() || pool.discovery().is_some();
-    pool.wait_until(|| has_all_backends() && pool.backends().iter().all(is_known)).await;
 }

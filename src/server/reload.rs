@@ -15,6 +15,7 @@ use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::accept;
 use super::process::{Process, ProcessPhase};
 use super::status::PoolReport;
 use crate::config::Config;
@@ -72,7 +73,7 @@ async fn apply_file_again(process: &Rc<Process>) -> Result<Vec<String>, String> 
         let new = load(move || Config::load(&path)).await?;
         refuse_restart_settings(&old, &new, process.workers.count())?;
         process.apply_file(new.clone(), Vec::new()).await?;
-        process.accept();
+        accept::start(process);
         Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
     };
     let result: Result<_, String> = result.await;
@@ -177,7 +178,7 @@ impl FileWatcher {
             async { process.apply(load(move || Config::parse(&config.source, &path)).await?, Vec::new()).await };
         match renewed.await {
             Ok(()) => {
-                process.accept();
+                accept::start(process);
                 self.loaded = Arc::downgrade(&process.config());
                 // The first load only catches a change made before the first poll, and is not reported as a renewal.
                 let before = std::mem::replace(&mut self.applied, now);

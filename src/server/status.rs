@@ -38,12 +38,8 @@ pub(crate) struct StatusReport {
     /// All that are loaded: serving, front-proxy, probe and CA certificates.
     pub certificates: Vec<CertificateInfo>,
     pub failures: Vec<RecentFailure>,
-    /// Empty in the answer of a process that keeps no accounts.
-    #[serde(default)]
     pub top: TopReport,
-    /// Absent in the answer of a process that has no access rules.
-    pub blocks: Option<Vec<BlockReport>>,
-    #[serde(default)]
+    pub blocks: Vec<BlockReport>,
     pub revocation_lists: Vec<CrlInfo>,
 }
 
@@ -64,6 +60,8 @@ pub(crate) struct BackendReport {
     pub name: String,
     pub state: BackendState,
     pub reason: String,
+    /// What the probes say, also of a backend that is drained. Absent in the release's answer.
+    pub health: Option<BackendState>,
     /// Time since the probes' result last changed.
     pub since_seconds: u64,
     pub weight: u32,
@@ -124,7 +122,7 @@ impl StatusReport {
             certificates: config.certificates().iter().map(|certificate| (**certificate).clone()).collect(),
             failures: handshakes::recent(),
             top: clients::report(MAX_CLIENTS),
-            blocks: Some(access_rules::reports(&config)),
+            blocks: access_rules::reports(&config),
             revocation_lists: config.revocation_lists(),
         }
     }
@@ -132,7 +130,7 @@ impl StatusReport {
     /// For a reader who has shown no credential.
     pub(super) fn hide_users(&mut self) {
         self.top.hide_users();
-        self.blocks.iter_mut().flatten().for_each(BlockReport::hide_users);
+        self.blocks.iter_mut().for_each(BlockReport::hide_users);
     }
 }
 
@@ -180,7 +178,12 @@ impl BackendReport {
             address: backend.address,
             name: backend.name.to_string(),
             state: status.state(),
-            reason: status.explanation().to_owned(),
+            reason: match status.probed {
+                _ if !status.is_withdrawn() => status.reason.to_string(),
+                BackendState::Ready => format!("{}; its probes pass", status.explanation()),
+                _ => format!("{}; its probes do not pass: {}", status.explanation(), status.reason),
+            },
+            health: Some(status.probed),
             since_seconds: status.since.elapsed().as_secs(),
             weight: status.weight,
             backup: status.backup,

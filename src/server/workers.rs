@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::runtime::Handle;
+use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::proxy::{self, Accepted, ListenerState, Pipeline};
@@ -55,7 +55,7 @@ impl Worker {
     fn start(number: usize) -> io::Result<Self> {
         let (queue, incoming) = unbounded_channel();
         let (report, started) = mpsc::channel();
-        panics::spawn_critical_thread(format!("worker-{number}"), move || match super::runtime() {
+        panics::spawn_critical_thread(format!("worker-{number}"), move || match runtime() {
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
                 runtime.block_on(work(incoming));
@@ -64,6 +64,10 @@ impl Worker {
         })?;
         Ok(Self { queue, connections: Arc::default(), runtime: started.recv().map_err(io::Error::other)?? })
     }
+}
+
+pub(super) fn runtime() -> io::Result<LocalRuntime> {
+    Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
 }
 
 async fn work(mut incoming: UnboundedReceiver<Accepted>) {

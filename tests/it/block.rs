@@ -240,18 +240,18 @@ async fn rules_outlive_reloads_and_handovers_and_reach_every_old_process() {
 
 #[tokio::test]
 #[ignore = "needs a build of the release: run tests/released/run"]
-async fn the_operator_is_told_where_the_released_version_holds_no_rule() {
+async fn rules_hold_through_the_release_and_reach_the_streams_of_both_versions() {
     let release = std::path::absolute(std::env::var_os("APILB_RELEASED").expect("APILB_RELEASED")).unwrap();
     let rig = Rig::with(1).start().await;
+    let [eve, mallory, trudy] = ["eve", "mallory", "trudy"].map(|name| user(&rig, name));
     block(&rig, "user:eve").await;
-    assert!(
-        rig.control(&["handover", "--binary", release.to_str().unwrap()]).await.success().says("any such rule is lost")
-    );
-    let (pid, _exec) = (rig.pid(), echoing_exec(&user(&rig, "mallory")).await);
-    rig.control(&["handover", "--binary", binary().to_str().unwrap()]).await.success();
-    let outcome = rig.control(&["block", "user:mallory"]).await.success();
-    assert!(outcome.says(&format!("process {pid} is of a version that cannot be told")), "{outcome:?}");
-    assert!(rig.control(&["drain", &rig.name_of(0)]).await.says("1 still open"));
+    for (successor, client, who) in [(release, mallory, "user:mallory"), (binary(), trudy, "user:trudy")] {
+        let open = OpenStreams::of(&rig, &client).await;
+        rig.control(&["handover", "--binary", successor.to_str().unwrap()]).await.success();
+        assert_eq!(status_for(&eve).await, 403);
+        assert_eq!(block(&rig, who).await["ended"], OpenStreams::COUNT);
+        open.assert_end(who).await;
+    }
 }
 
 #[tokio::test]

@@ -21,6 +21,22 @@ async fn a_drained_backend_gets_no_work_and_loses_its_watches_until_it_is_undrai
 }
 
 #[tokio::test]
+async fn a_drained_backend_shows_whether_it_is_healthy() {
+    let rig = Rig::with(2).start().await;
+    let address = rig.backends[0].address;
+    let gauge = format!("apilb_backend_healthy{{backend=\"{address}\",pool=\"api\"}}");
+    rig.control(&["drain", &rig.name_of(0)]).await.success();
+    for (readyz, health, word, value) in
+        [(Readyz::Failing, "unready", "(unhealthy)", 0.0), (Readyz::Ok, "ready", "(healthy)", 1.0)]
+    {
+        rig.backends[0].behave(|backend| backend.readyz = readyz);
+        until(health, async || rig.backend_status(address).await["health"] == health).await;
+        assert!(rig.control(&["status"]).await.says(word));
+        assert_eq!(rig.metric(&gauge).await, value);
+    }
+}
+
+#[tokio::test]
 async fn drain_waits_to_its_deadline_and_says_who_still_holds_the_backend() {
     for (plan, user) in [(Rig::with(2), "alice"), (Rig::with(2).passthrough(), "")] {
         let rig = plan.start().await;

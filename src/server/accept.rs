@@ -1,0 +1,30 @@
+//! The tasks that accept connections, one for each port.
+
+use std::rc::Rc;
+
+use super::admin;
+use super::process::Process;
+use crate::net::spawn_task;
+use crate::telemetry::panics::critical;
+
+/// Starts to accept on the ports that do not yet.
+pub(super) fn start(process: &Rc<Process>) {
+    for port in process.ports.borrow_mut().iter_mut().filter(|port| port.accepting.is_none()) {
+        let (process, socket) = (process.clone(), port.socket.clone());
+        port.accepting = Some(match port.listener.clone() {
+            Some((name, state)) => {
+                tracing::info!(listener = &*name, address = %socket.address, "listening");
+                spawn_task(critical("accept loop", async move {
+                    loop {
+                        let (stream, peer) = socket.accept().await;
+                        process.workers.assign(stream, peer, &state);
+                    }
+                }))
+            }
+            None => {
+                tracing::info!(address = %socket.address, "admin listening");
+                spawn_task(critical("admin port", admin::serve(process, socket)))
+            }
+        });
+    }
+}

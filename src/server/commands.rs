@@ -1,0 +1,96 @@
+//! Carries out the requests of the control socket, and those of a successor.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::access::{self, Enforcement};
+use super::control::{ControlConn, ControlRequest, LINE_TIMEOUT};
+use super::drain::ask_backend;
+use super::enforce::enforce;
+use super::process::Process;
+use super::status::StatusReport;
+use super::{handover, reload};
+use crate::acl::BlockRule;
+use crate::proxy;
+use crate::telemetry::clients;
+use crate::telemetry::panics::critical;
+
+const MAX_TOP_CLIENTS: usize = 100;
+
+pub(super) async fn serve_connection(process: Rc<Process>, stream: UnixStream) {
+    let mut conn = ControlConn(tokio::io::BufReader::new(stream));
+    let Ok(Some(request)) = timeout(LINE_TIMEOUT, conn.receive()).await else { return };
+    let result = match request {
+        Ok(request) => answer(&process, request).await,
+        Err(error) => Err(format!("the running process does not know this request: {error}")),
+    };
+    conn.send(&result).await;
+}
+
+async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value, String> {
+    Ok(match request {
+        ControlRequest::Status => json!(StatusReport::of(process)),
+        ControlRequest::Top => json!(clients::report(MAX_TOP_CLIENTS)),
+        // A panic half-way through one of these two could leave the ports closed.
+        ControlRequest::Reload => {
+            let revision = proxy::rules_revision();
+            let warnings = critical("reload", reload::reload(process)).await?;
+            json!(if revision == proxy::rules_revision() {
+                warnings
+            } else {
+                enforce(process, warnings).await.warnings
+            })
+        }
+        ControlRequest::Handover { binary } => {
+            let (pid, conn) = critical("handover", handover::hand_over(process, binary)).await?;
+            tokio::task::spawn_local(serve_successor(process.clone(), conn));
+            json!(pid)
+        }
+        ControlRequest::Backend { pool, backend, drained: None } => {
+            json!(ask_backend(process, pool, backend, None).await??)
+        }
+        ControlRequest::Backend { pool, backend, drained } => {
+            let _changing = begin_change(process).await?;
+            json!(ask_backend(process, pool, backend, drained).await??)
+        }
+        ControlRequest::Block { who, until, force } => {
+            let _changing = begin_change(process).await?;
+            json!(enforce(process, access::block(&process.config(), BlockRule::new(who, until), force).await?).await)
+        }
+        ControlRequest::Unblock { who } => {
+            let _changing = begin_change(process).await?;
+            let warnings = access::unblock(&process.config(), &who)?;
+            json!(Enforcement { warnings, ..enforce(process, Vec::new()).await })
+        }
+        ControlRequest::Rules { .. } => return Err("rules are taken only from a successor".into()),
+    })
+}
+
+/// Waits for any handover, since the successor would not inherit a drain or a rule that was set during it.
+async fn begin_change(process: &Process) -> Result<tokio::sync::MutexGuard<'_, ()>, String> {
+    let changing = process.changing.lock().await;
+    if process.successor.get().is_some() {
+        return Err("this process has just handed over; run the command again".into());
+    }
+    Ok(changing)
+}
+
+/// After a handover, the streams that are left here must still follow drains and access rules.
+async fn serve_successor(process: Rc<Process>, mut conn: ControlConn) {
+    while let Some(request) = conn.receive().await {
+        match request {
+            Ok(ControlRequest::Backend { pool, backend, drained }) => {
+                conn.send(&ask_backend(&process, pool, backend, drained).await.map(Result::ok)).await;
+            }
+            Ok(ControlRequest::Rules { rules }) => {
+                proxy::update_rules(Arc::unwrap_or_clone(rules));
+                conn.send(&Ok::<_, String>(enforce(&process, Vec::new()).await)).await;
+            }
+            _ => conn.send(&Err::<(), _>("an earlier apilb process does not know this request")).await,
+        }
+    }
+}

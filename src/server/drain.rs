@@ -1,0 +1,78 @@
+//! Drains a backend, and says what is still open on it.
+
+use std::collections::BTreeMap;
+
+use tokio::time::timeout;
+
+use super::control::{BackendUsage, ClientUsage, ControlRequest, LINE_TIMEOUT};
+use super::process::Process;
+use crate::config::HostPort;
+use crate::upstream::{Pool, WorkKind};
+
+const MAX_LISTED_CLIENTS: usize = 10;
+
+/// A backend's usage, or the reason why no such backend is known.
+type BackendLookup = Result<BackendUsage, String>;
+
+/// Adds up this process and its predecessors. Fails if a predecessor does not answer, or the address is malformed.
+pub(super) async fn ask_backend(
+    process: &Process,
+    pool: String,
+    backend: String,
+    drained: Option<bool>,
+) -> Result<BackendLookup, String> {
+    let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
+    let target = backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?;
+    let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()));
+    let pool_ready = found.as_ref().is_ok_and(|pool| pool.has_backend_in_service());
+    let ours = found.and_then(|pool| usage(&pool, &target, drained));
+    let mut predecessor = process.predecessor.lock().await;
+    let Some(conn) = &mut *predecessor else { return Ok(ours) };
+    let silent = "an earlier apilb process, which may still have streams on this backend, does not answer\n\
+        fix: run the command again, or end that process";
+    let theirs =
+        timeout(LINE_TIMEOUT, conn.ask::<BackendUsage>(&ControlRequest::Backend { pool, backend, drained })).await;
+    Ok(match (ours, theirs.map_err(|_| silent)??) {
+        (ours, None) => ours,
+        // A reload has removed the backend here, and the earlier process sees no reloads.
+        (Err(_), Some(theirs)) => Ok(BackendUsage { pool_ready, ..theirs }),
+        (Ok(mut ours), Some(theirs)) => {
+            ours.open += theirs.open;
+            ours.holders.extend(theirs.holders);
+            Ok(ours)
+        }
+    })
+}
+
+fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup {
+    let backends = pool.named(target);
+    if backends.is_empty() && !pool.unresolved().contains(target) && !pool.drained().contains(target) {
+        let known: Vec<_> = pool.backends().iter().map(|backend| backend.address.to_string()).collect();
+        return Err(format!("pool {:?} has no backend {target}; its backends are: {}", pool.name, known.join(", ")));
+    }
+    if let Some(drained) = drained {
+        pool.set_drained(target, drained);
+    }
+    let mut counts = BTreeMap::<_, usize>::new();
+    for stream in backends.iter().flat_map(|backend| backend.streams()) {
+        let info = &stream.info;
+        if let Some(client) = info.client {
+            *counts.entry((info.kind, client, info.user.clone())).or_default() += 1;
+        }
+    }
+    let holders = counts.into_iter().map(|((kind, client, user), count)| ClientUsage {
+        kind,
+        client,
+        user: user.as_deref().map(str::to_owned),
+        count,
+    });
+    let mut holders: Vec<_> = holders.collect();
+    holders.sort_by_key(|client| std::cmp::Reverse(client.count));
+    holders.truncate(MAX_LISTED_CLIENTS);
+    Ok(BackendUsage {
+        drained: backends.iter().any(|backend| backend.status().drained) || pool.drained().contains(target),
+        open: backends.iter().map(|backend| backend.open_streams() + backend.open(WorkKind::Request)).sum(),
+        holders,
+        pool_ready: pool.has_backend_in_service(),
+    })
+}

@@ -1,0 +1,66 @@
+//! Asks the process that this one took over from, while that finishes its streams.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+
+use super::access::Enforcement;
+use super::control::{ControlConn, ControlRequest, LINE_TIMEOUT};
+use crate::{net, proxy};
+
+/// The control connection to the process that this one took over from, which answers for its own predecessors too.
+pub(super) struct PredecessorConn {
+    conn: ControlConn,
+    /// Requests that have no answer yet. The late answer to one that timed out must be skipped.
+    unanswered: usize,
+    /// The rest of a request that timed out while it was written.
+    unsent: Bytes,
+}
+
+impl PredecessorConn {
+    pub(crate) fn new(conn: ControlConn) -> Self {
+        Self { conn, unanswered: 0, unsent: Bytes::new() }
+    }
+
+    /// `None` once the predecessor has exited, or if it does not know the backend.
+    pub(super) async fn ask<T: DeserializeOwned>(&mut self, request: &ControlRequest) -> Result<Option<T>, String> {
+        // A broken connection shows at `receive`.
+        let _ = self.conn.0.write_all_buf(&mut self.unsent).await;
+        self.unanswered += 1;
+        self.unsent = format!("{}\n", json!(request)).into();
+        let _ = self.conn.0.write_all_buf(&mut self.unsent).await;
+        loop {
+            let Some(answer) = self.conn.receive().await else { return Ok(None) };
+            self.unanswered -= 1;
+            if self.unanswered == 0 {
+                return answer.map_err(|error| format!("an earlier apilb process gave no readable answer: {error}"))?;
+            }
+        }
+    }
+
+    /// Sends it the rules in force.
+    pub(super) async fn tell_rules(&mut self) -> Enforcement {
+        let pid = self.conn.0.get_ref().peer_cred().ok().and_then(|credentials| credentials.pid());
+        let name = pid.map_or("an earlier apilb process".into(), |pid| format!("the earlier apilb process {pid}"));
+        let unreached = |why: &str, pending| {
+            let warning = format!(
+                "{name} {why}, so the streams that it still holds go on; fix: send it SIGTERM twice, which ends them all"
+            );
+            Enforcement { ended: 0, warnings: vec![warning], pending }
+        };
+        if self.has_ended() {
+            return Enforcement::default();
+        }
+        match timeout(LINE_TIMEOUT, self.ask(&ControlRequest::Rules { rules: proxy::rules_in_force() })).await {
+            Ok(Ok(enforcement)) => enforcement.unwrap_or_default(),
+            Ok(Err(error)) => unreached(&format!("did not take the access rules ({error})"), false),
+            Err(_) => unreached("does not answer", true),
+        }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        net::peer_has_closed(self.conn.0.get_ref())
+    }
+}
