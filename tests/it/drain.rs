@@ -24,7 +24,7 @@ async fn a_drained_backend_gets_no_work_and_loses_its_watches_until_it_is_undrai
 async fn a_drained_backend_shows_whether_it_is_healthy() {
     let rig = Rig::with(2).start().await;
     let address = rig.backends[0].address;
-    let gauge = format!("apilb_backend_healthy{{backend=\"{address}\",pool=\"api\"}}");
+    let gauge = format!("apilb_backend_healthy{{pool=\"api\",backend=\"{address}\"}}");
     rig.control(&["drain", &rig.name_of(0)]).await.success();
     for (readyz, health, word, value) in
         [(Readyz::Failing, "unready", "(unhealthy)", 0.0), (Readyz::Ok, "ready", "(healthy)", 1.0)]

@@ -10,6 +10,14 @@ use serde_json::{Value, json};
 use std::cell::Cell;
 use std::process::Command;
 
+/// Two backends, an exec of alice's, and the backend that has it.
+async fn exec_on_one_of_two() -> (Rig, Wire, usize) {
+    let rig = Rig::with(2).start().await;
+    let exec = echoing_exec(&rig.dial().cert(&Spec::user("alice").issue())).await;
+    let home = rig.backends.last("/exec").backend;
+    (rig, exec, home)
+}
+
 /// The files that the released configurations name.
 fn certificates() -> Files {
     let (files, server) = (Files::default(), Spec::server(&["api.test", "api-int.example.com"]).issue());
@@ -19,6 +27,7 @@ fn certificates() -> Files {
     files.write_pair("front-proxy-client", &pki().front_proxy);
     files.write_pair("healthcheck-client", &Spec::user("healthcheck").issue());
     files.write("token", "token-probe\n");
+    files.write("ca.crl", pki().ca.crl(&[], 1));
     files
 }
 

@@ -1,7 +1,6 @@
 //! The control socket and the handover, where either end may be the release. The tests play the release's part.
 
 use super::fixture::{self, assert_has_fields, assert_has_lines};
-use crate::support::exec::echoing_exec;
 use crate::support::*;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
@@ -11,6 +10,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+
+/// Of the handover's packets.
+const RELEASED_FIELDS: [&str; 7] = ["address", "owner", "pool", "backend", "who", "unless_from", "until"];
 
 /// A connection that carries one JSON value a line.
 struct JsonLines(BufReader<UnixStream>);
@@ -36,10 +38,9 @@ fn requests(backend: &str) -> Vec<(String, Value)> {
 
 #[tokio::test]
 async fn a_process_answers_the_released_commands() {
-    let rig = Rig::with(1).start().await;
-    let _exec = echoing_exec(&rig.dial().cert(&Spec::user("alice").issue())).await;
+    let (rig, _exec, home) = super::exec_on_one_of_two().await;
     let mut answers = Vec::new();
-    for (_, request) in requests(&rig.backends[0].address.to_string()) {
+    for (_, request) in requests(&rig.backends[home].address.to_string()) {
         let mut socket = JsonLines(BufReader::new(UnixStream::connect(rig.files.path("apilb.sock")).await.unwrap()));
         socket.send(request).await;
         answers.push(socket.receive().await);
@@ -75,7 +76,7 @@ async fn the_commands_operate_a_released_process() {
 
 /// One listener with a fixed port and a free one, since the handover names the two differently.
 fn plan(port: &Port) -> Plan {
-    Rig::with(1).set("listeners.api.address", json!([port.address, "127.0.0.1:0"]))
+    Rig::with(2).set("listeners.api.address", json!([port.address, "127.0.0.1:0"]))
 }
 
 #[tokio::test]
@@ -83,6 +84,7 @@ async fn a_process_hands_over_to_the_release() {
     let port = Port::reserve("127.0.0.1:0");
     let rig = plan(&port).start().await;
     rig.control(&["drain", &rig.name_of(0)]).await.success();
+    rig.control(&["block", "user:eve"]).await.success();
     // The successor gets the arguments `run ...`, so a shell reads the file `run`. dd reads one packet.
     let listen = r#"until [ "$p" = '"done"' ]; do p=$(dd bs=64k count=1) && echo "$p" >>packets || exit; done"#;
     let hand_over = async |answer: &str| {
@@ -95,8 +97,11 @@ async fn a_process_hands_over_to_the_release() {
 
     let packets = std::fs::read_to_string(rig.files.path("packets")).unwrap();
     let packets = packets.lines().map(|packet| {
-        let packet = serde_json::from_str::<Value>(packet).unwrap().to_string();
-        let packet = packet.replace(&port.address.to_string(), "LISTENER");
+        let mut packet = serde_json::from_str::<Value>(packet).unwrap();
+        // The release ignores fields that it does not know.
+        let fields = packet.as_object_mut().and_then(|packet| packet.values_mut().next()?.as_object_mut());
+        fields.into_iter().for_each(|fields| fields.retain(|name, _| RELEASED_FIELDS.contains(&name.as_str())));
+        let packet = packet.to_string().replace(&port.address.to_string(), "LISTENER");
         packet
             .replace(&rig.backends[0].address.to_string(), "BACKEND")
             .replace(rig.files.path("").to_str().unwrap(), "")
@@ -158,8 +163,12 @@ async fn a_process_takes_over_from_the_release() {
     Dial::to(fixed.address).h2().await;
     assert_eq!(proxy.backend_status(backends[0].address).await["drained"], true);
 
-    // It asks its predecessor what is open there.
+    assert_eq!(proxy.status().await["blocks"][0]["who"], "user:eve");
+
+    // It tells its predecessor the access rules, and asks it what is open there.
     let mut line = JsonLines(BufReader::new(ours));
+    assert_has_fields("control-rules.json", &line.receive().await);
+    line.send(json!({"Ok": {"ended": 0, "warnings": [], "pending": false}})).await;
     let predecessor = async {
         let asked = line.receive().await;
         let asked = json!([asked["command"], asked["pool"], asked["backend"], asked["drained"]]);

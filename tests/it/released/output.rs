@@ -54,12 +54,16 @@ async fn check() {
 
 #[tokio::test]
 async fn the_commands_that_operate_a_process() {
-    let rig = Rig::with(1).start().await;
-    let _exec = echoing_exec(&rig.dial().cert(&Spec::user("alice").issue())).await;
+    let (rig, _exec, home) = super::exec_on_one_of_two().await;
+    until("alice to be among the clients", async || rig.status().await["top"]["clients"][0].is_object()).await;
     let run = async |words: &[&str]| parse(rig.control(&[words, &["--json"]].concat()).await);
     let printed = json!({
-        "drain": run(&["drain", &rig.name_of(0)]).await,
-        "undrain": run(&["undrain", &rig.name_of(0)]).await,
+        "drain": run(&["drain", &rig.name_of(home)]).await,
+        "undrain": run(&["undrain", &rig.name_of(home)]).await,
+        "top": run(&["top"]).await,
+        "block": run(&["block", "user:alice", "--for", "1h"]).await,
+        "blocks": run(&["status"]).await["blocks"],
+        "unblock": run(&["unblock", "user:alice"]).await,
         "failed": run(&["drain", "other/127.0.0.1:1"]).await,
         "reload": run(&["reload"]).await,
         "handover": run(&["handover"]).await,
@@ -107,6 +111,11 @@ async fn loadtest_and_its_saved_results() {
         compared[after] = parse(demo.files.apilb(&words).await.success());
     }
     assert_has_fields("loadtest-compared.json", &compared);
+    // Builds before the release saved these.
+    for name in ["passed", "failed", "stopped"] {
+        let earlier = fixture::path(&format!("earlier/loadtest-{name}.json"));
+        demo.files.apilb(&["loadtest", "--compare", earlier.to_str().unwrap(), &saved(name)]).await.success();
+    }
 }
 
 /// Makes a request of each class, verb and kind of credential, and a passthrough connection. Returns how many.
