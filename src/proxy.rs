@@ -1,7 +1,7 @@
 //! A connection's and a request's way through, in reading order:
 //!
 //! - `connection` reads what a client sends first, and passes it through or serves HTTP/1.1 or HTTP/2.
-//! - `pipeline` takes each request through its layers to a backend.
+//! - `pipeline` takes each request through its phases to a backend.
 //! - `response` is what streams back: a relayed body, a watch that can move, or a tunnel.
 //!
 //! The other files are what these share.
@@ -30,4 +30,3 @@ pub(crate) use listener::{ListenerState, Routing};
 pub(crate) use permit::{
     count_node_requests_hit, review_permits, reviewer, rules_in_force, rules_revision, update_rules,
 };
-pub(crate) use pipeline::Pipeline;

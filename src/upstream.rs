@@ -9,6 +9,7 @@ mod balance;
 pub(crate) mod connection;
 pub(crate) mod dial;
 mod discovery;
+mod eligibility;
 mod front_proxy;
 mod hash_cache;
 mod health;
@@ -32,8 +33,8 @@ mod version;
 
 pub(crate) use admission::{Admission, ReadPermit, ReadTarget, name_control_socket};
 pub(crate) use backend::{Backend, BackendId, BackendState, FrontProxyVerdict, InFlightGuard, WorkKind};
-pub(crate) use balance::PickHints;
 pub(crate) use discovery::{DiscoveryReport, LOOP_CHECK_ALPN};
+pub(crate) use eligibility::{PickHints, Tier, Unfit};
 pub(crate) use inspect::{Inspection, inspect};
 pub(crate) use manager::PoolManager;
 pub(crate) use pool::Pool;

@@ -6,7 +6,7 @@ use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::list::ListKey;
-use super::parameters::{flag, selects_name};
+use super::parameters::{flag, parameter, selects_name};
 use super::watch::WatchQuery;
 
 /// Kubernetes' own API groups that end in `.k8s.io`, without that ending. Any other group may be an aggregated API.
@@ -78,6 +78,8 @@ pub struct RequestInfo {
     pub watch: Option<WatchQuery>,
     /// Present for a list, and for a watch that starts with the current state, unless they are of a single object.
     pub list: Option<ListKey>,
+    /// A read with `resourceVersion=0`, which an apiserver answers from its own cache however far that lags.
+    is_cached_read: bool,
     /// Decoded, and cut off behind the subresource, since a proxied path can hold a secret.
     path: Box<str>,
     parts: PathParts,
@@ -148,9 +150,12 @@ impl RequestInfo {
         let reads_all =
             is_collection && (verb == Verb::List || watch.is_some_and(|watch| watch.may_have_initial_events()));
         let list = if reads_all { ListKey::of(group, resource, namespace, uri) } else { None };
+        let is_cached_read = names_resource
+            && matches!(verb, Verb::Get | Verb::List | Verb::Watch)
+            && parameter(uri, "resourceVersion").is_some_and(|version| version.parse() == Ok(0_u64));
         let kept = parts.resource.end.max(parts.name.end).max(parts.subresource.end) as usize;
         let path = if names_resource { &path[..kept] } else { &path };
-        Self { class, verb, responder, watch, list, path: path.into(), parts }
+        Self { class, verb, responder, watch, list, is_cached_read, path: path.into(), parts }
     }
 
     /// Whether doing it twice is the same as doing it once.
@@ -180,7 +185,13 @@ impl RequestInfo {
         self.non_resource_path().is_some_and(|path| matches!(path.split('/').nth(1), Some("api" | "apis" | "openapi")))
     }
 
-    pub fn is_openapi(&self) -> bool {
+    /// Whether a client must get all such answers from one apiserver. Caches lag by different amounts, so reads from two
+    /// would go back in time. And each apiserver redirects OpenAPI to its own hash, so two would loop.
+    pub fn needs_one_view(&self) -> bool {
+        self.is_cached_read || self.is_openapi()
+    }
+
+    fn is_openapi(&self) -> bool {
         self.non_resource_path().is_some_and(|path| path.starts_with("/openapi/"))
     }
 

@@ -3,10 +3,8 @@
 use http::StatusCode;
 use serde_json::json;
 
-/// Neither shutdown answer is longer.
-pub(crate) const SHUTDOWN_ANSWER_BYTES: usize = 256;
-/// Nor is an answer that a resource is not served longer than this.
-pub(crate) const UNSERVED_ANSWER_BYTES: usize = 512;
+/// The answers that this file recognises are no longer, even with a conversion webhook's error quoted.
+pub(crate) const MAX_NOT_HERE_BYTES: usize = 8192;
 
 /// Whether this is one of the two answers that a stopping apiserver gives in place of handling a request: the 429 with
 /// `--shutdown-send-retry-after`, and the 503 without.
@@ -31,6 +29,12 @@ pub(crate) fn is_unserved_answer(body: &[u8]) -> bool {
     // In protobuf and CBOR, a string of this size has its length in the byte before it.
     let is_whole_string = |at: usize| body[..at].last() == Some(&(MESSAGE.len() as u8));
     body.trim_ascii_end() == b"404 page not found" || memchr::memmem::find_iter(body, MESSAGE).any(is_whole_string)
+}
+
+/// Whether this is the watch cache's 429 for a resource that it has not filled yet (`Cacher.GetList` and `Watch`). The
+/// message is the same bytes in each encoding.
+pub(crate) fn is_cold_cache_answer(code: StatusCode, body: &[u8]) -> bool {
+    code == StatusCode::TOO_MANY_REQUESTS && memchr::memmem::find(body, b"storage is (re)initializing").is_some()
 }
 
 /// A failure in JSON. The message says that it comes from us, since clients take it for the apiserver's.

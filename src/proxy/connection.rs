@@ -26,7 +26,6 @@ use super::denial::{Denial, DenialEffect};
 use super::downstream::{ConnInfo, DownstreamConn};
 use super::listener::{ListenerState, Routing};
 use super::permit::PassthroughClient;
-use super::pipeline::Pipeline;
 use super::slots::{self, ConnectionSlot, HandshakeSlot};
 use super::stage::Stage;
 use crate::config::{Mode, PoolKind};
@@ -72,11 +71,11 @@ impl Accepted {
 }
 
 /// Serves the connection in a task of its own on this thread.
-pub(crate) fn spawn(pipeline: Pipeline, accepted: Accepted) {
+pub(crate) fn spawn(accepted: Accepted) {
     let Accepted { stream, peer, listener, worker_load, connection, handshake } = accepted;
     let mut stage = Stage::new(async move {
         let socket = Socket::new(TcpStream::from_std(stream).ok()?);
-        route(pipeline, socket, peer, listener, handshake).await.map_err(|failure| handshakes::report(*failure)).ok()?
+        route(socket, peer, listener, handshake).await.map_err(|failure| handshakes::report(*failure)).ok()?
     });
     let link = connection.link();
     let task = tokio::task::spawn_local(async move {
@@ -87,7 +86,6 @@ pub(crate) fn spawn(pipeline: Pipeline, accepted: Accepted) {
 }
 
 async fn route(
-    pipeline: Pipeline,
     mut socket: Socket,
     peer: SocketAddr,
     listener: Arc<ListenerState>,
@@ -166,7 +164,7 @@ async fn route(
     let is_http2 = session.alpn_protocol() == Some(b"h2");
     let chain = session.peer_certificates().unwrap_or_default().to_vec();
     let conn = DownstreamConn::new(info, listener, pool, chain, termination.key_pair.info.clone(), is_http2);
-    Ok(Some(if is_http2 { http2::serve(pipeline, stream, conn) } else { http1::serve(pipeline, stream, conn) }))
+    Ok(Some(if is_http2 { http2::serve(stream, conn) } else { http1::serve(stream, conn) }))
 }
 
 /// What can be judged before the client has said which name it wants. Reports a refusal.

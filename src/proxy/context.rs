@@ -1,4 +1,4 @@
-//! One request's context: what it is, who sent it, and how it went. Every layer sees the same one.
+//! One request's context: what it is, who sent it, and how it went. Every phase sees the same one.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
@@ -41,9 +41,9 @@ pub(crate) struct RequestContext {
     pub initiator: Initiator,
     pub span: Span,
     pub started: Instant,
-    /// `None` until the identify layer has run.
+    /// `None` until the identify phase has run.
     pub identity: RefCell<Option<Identity>>,
-    /// Set when the block layer lets a client's request pass.
+    /// Set when the block phase lets a client's request pass.
     pub permit: OnceCell<Permit>,
     /// The latest that was tried.
     pub backend: Cell<Option<SocketAddr>>,
@@ -214,6 +214,15 @@ impl RequestContext {
     /// Whether its time counts for its backend's speed. Lists that waited their turn are not spread evenly.
     pub(crate) fn is_timed(&self) -> bool {
         self.info.shows_speed() && self.waited.get().is_zero() && matches!(self.initiator, Initiator::Client)
+    }
+
+    pub(crate) fn work_kind(&self) -> WorkKind {
+        match self.info.class {
+            Class::Short => WorkKind::Request,
+            Class::Watch => WorkKind::Watch,
+            Class::Stream => WorkKind::Stream,
+            Class::Upgrade => WorkKind::Tunnel,
+        }
     }
 
     /// Whom it is charged to.

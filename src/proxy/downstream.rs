@@ -53,8 +53,8 @@ pub(crate) struct DownstreamConn {
     pub pool: Arc<Pool>,
     /// Its backend, where the pool balances connections.
     pub pinned: Cell<Option<BackendId>>,
-    /// Where its requests for OpenAPI go. Each apiserver redirects those to its own hash, so two would loop.
-    pub openapi_backend: Cell<Option<BackendId>>,
+    /// The backend of its requests that need one view: see `RequestInfo::needs_one_view`.
+    pub view: Cell<Option<BackendId>>,
     /// The size of its open requests' heads.
     pub head_bytes: Cell<usize>,
     pub buffers: ConnBuffers,
@@ -127,7 +127,7 @@ impl DownstreamConn {
             info,
             pool,
             pinned: Cell::new(None),
-            openapi_backend: Cell::new(None),
+            view: Cell::new(None),
             head_bytes: Cell::new(0),
             buffers: ConnBuffers::default(),
             saved_headers: SavedHeaders::default(),

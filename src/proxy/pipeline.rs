@@ -1,60 +1,72 @@
-//! The request pipeline: tower layers between a client's request and a backend's response.
+//! A request's way from a client to a backend's response. `serve` names the phases in order, and each has a file.
 //!
-//! | Layer | Job |
-//! |---|---|
-//! | `admit` | Refuses what is malformed or misdirected, and gives the rest one form |
-//! | `identify` | Decides who it is from |
-//! | `block` | Refuses a client that an access rule shuts out |
-//! | `limit` | Makes it wait, or refuses it, when its client has too much open. A new limit goes here. |
-//! | `protect` | Makes a costly read wait its turn, fairly between clients |
-//! | `retry` | Picks a backend, and another for as long as that is safe; `forward` makes each attempt, and `search` follows up a 404 |
-//!
-//! apilb's own requests for a client enter here too, so no rule is written twice and none can be bypassed. A layer
-//! waits in the future that `call` returns, since how long depends on the request; `poll_ready` is always ready.
+//! apilb's own requests for a client take the same way, so no rule is written twice and none can be bypassed.
 
-mod admit;
 mod block;
 mod call;
 mod forward;
 mod identify;
 mod limit;
 mod meter;
+mod not_here;
 mod protect;
 mod retry;
-mod search;
+mod validate;
 
-use tower::layer::layer_fn;
-use tower::{ServiceBuilder, ServiceExt};
+use std::task::{Context, Poll};
 
-use self::admit::Admit;
-use self::block::Block;
+use tower::{Service, ServiceExt};
+
+use self::call::PendingOutcome;
 pub(crate) use self::call::{Call, Forwarded, Outcome, RelayedBody};
-use self::identify::Identify;
-use self::limit::Limit;
+use self::identify::AuthContext;
 pub(crate) use self::meter::ReadMeter;
-use self::protect::Protect;
-use self::retry::Retry;
+use self::retry::Attempts;
+use super::refusal::Refusal;
 
-/// Built once for each worker. Clones share whatever state the layers keep.
-#[derive(Clone)]
-pub(crate) struct Pipeline(Admit<Identify<Block<Limit<Protect<Retry>>>>>);
-
-impl Default for Pipeline {
-    fn default() -> Self {
-        Self(
-            ServiceBuilder::new()
-                .layer(layer_fn(Admit))
-                .layer(layer_fn(Identify))
-                .layer(layer_fn(Block))
-                .layer(layer_fn(Limit))
-                .layer(layer_fn(Protect))
-                .service(Retry),
-        )
+async fn serve(mut call: Box<Call>) -> Outcome {
+    validate::normalize(&mut call)?;
+    let call = &*call;
+    let mut auth = AuthContext::of(call)?;
+    block::check(call, &auth)?;
+    let _turn = limit::wait_for_turn(call, &mut auth).await?;
+    let mut attempts = Attempts::default();
+    loop {
+        auth.refresh(call)?;
+        let outcome = match protect::place(call, &mut auth, attempts.hints(call), Pipeline).await? {
+            Some(placed) => {
+                attempts.note_start(call, placed.backend());
+                let answer = forward::attempt(call, &auth, placed).await;
+                attempts.judge(call, &auth, answer, Pipeline).await
+            }
+            None => Box::pin(attempts.without_backend(call)).await,
+        };
+        if let Some(outcome) = outcome {
+            return outcome;
+        }
     }
 }
 
+#[derive(Clone)]
+pub(crate) struct Pipeline;
+
 impl Pipeline {
     pub(crate) fn call(&self, call: Box<Call>) -> impl Future<Output = Outcome> + use<> {
-        self.0.clone().oneshot(call)
+        Self.oneshot(call)
+    }
+}
+
+impl Service<Box<Call>> for Pipeline {
+    type Response = Forwarded;
+    type Error = Refusal;
+    type Future = PendingOutcome;
+
+    /// Always ready: how long a request waits depends on the request.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Box<Call>) -> PendingOutcome {
+        Box::pin(block::unless_denied(call.context.clone(), move || serve(call)))
     }
 }

@@ -36,11 +36,7 @@ pub(crate) enum Reply {
     Abort,
 }
 
-pub(crate) fn respond(
-    pipeline: &Pipeline,
-    conn: &Rc<DownstreamConn>,
-    request: Request<InboundBody>,
-) -> LocalBoxFuture<'static, Reply> {
+pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) -> LocalBoxFuture<'static, Reply> {
     conn.note_request();
     let info = RequestInfo::new(request.method(), request.uri(), hop_by_hop::is_upgrade(&request));
     let (head, body) = request.into_parts();
@@ -49,11 +45,11 @@ pub(crate) fn respond(
     let span = context.span.clone();
     let body = ReplayBody::new(body, span.in_scope(|| conn.binding()).routing.limits.replay_bytes);
     let mut call = Call::new(head, body, context.clone());
-    let mut watch = WatchRequest::prepare(pipeline, &mut call);
-    let log = LogRequest::prepare(pipeline, &mut call);
+    let mut watch = WatchRequest::prepare(&Pipeline, &mut call);
+    let log = LogRequest::prepare(&Pipeline, &mut call);
     let is_websocket_exec = context.info.responder == Responder::Command
         && call.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    let outcome = pipeline.call(call);
+    let outcome = Pipeline.call(call);
     let reply = async move {
         let mut outcome = outcome.await;
         if let Some(watch) = watch.as_mut().filter(|watch| watch.needs_fallback(&outcome)) {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Handle, LocalOptions, LocalRuntime};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::proxy::{self, Accepted, ListenerState, Pipeline};
+use crate::proxy::{self, Accepted, ListenerState};
 use crate::telemetry::panics;
 use crate::upstream::connection;
 
@@ -71,14 +71,13 @@ pub(super) fn runtime() -> io::Result<LocalRuntime> {
 }
 
 async fn work(mut incoming: UnboundedReceiver<Accepted>) {
-    let pipeline = Pipeline::default();
     tokio::task::spawn_local(panics::critical("access review", proxy::reviewer()));
     let mut sweeps = tokio::time::interval(Duration::from_secs(1));
     let mut trimmer = MemoryTrimmer::default();
     loop {
         tokio::select! {
             accepted = incoming.recv() => match accepted {
-                Some(accepted) => proxy::spawn(pipeline.clone(), accepted),
+                Some(accepted) => proxy::spawn(accepted),
                 None => return,
             },
             _ = sweeps.tick() => {

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::backend::{Backend, BackendId, InFlightGuard, WorkKind};
-use super::balance::PickHints;
+use super::eligibility::PickHints;
 use super::pool::Pool;
 use super::protection::{Announcement, CostlyRead, Episode, Measured, ReadId, Rejected, Waiter};
 use crate::config::ProtectMode;

@@ -23,10 +23,4 @@ impl<T: Copy> HashCache<T> {
         self.0[hash as usize % ENTRIES] = Some((hash, value));
         value
     }
-
-    pub(super) fn remove(&mut self, hash: u64) {
-        if self.get(hash).is_some() {
-            self.0[hash as usize % ENTRIES] = None;
-        }
-    }
 }

@@ -299,10 +299,6 @@ impl Pool {
         self.backends.load().iter().flat_map(|backend| backend.streams()).collect()
     }
 
-    pub(crate) fn has_backend_in_service(&self) -> bool {
-        self.backends.load().iter().any(|backend| backend.is_in_service())
-    }
-
     /// Waits for a condition on the backends' statuses.
     pub(crate) async fn wait_until(&self, condition: impl Fn() -> bool) {
         loop {
@@ -312,11 +308,6 @@ impl Pool {
             }
             changed.await;
         }
-    }
-
-    /// Whether this backend is silent while another is ready. When none is, the probes may be what is broken.
-    pub(super) fn has_lost(&self, backend: &Backend) -> bool {
-        backend.probed() == BackendState::Unreachable && self.has_backend_in_service()
     }
 
     /// How long a watch that has lost its backend waits for its turn to move.

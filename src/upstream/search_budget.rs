@@ -5,24 +5,25 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
+use quick_cache::unsync::Cache;
 use tokio::time::Instant;
 
-use super::hash_cache::HashCache;
+use crate::pacing::Backoff;
 use crate::who::Who;
 
-/// After a vain search, before the same client's next for the same resource. It doubles.
-const MIN_PAUSE: Duration = Duration::from_millis(500);
+/// After a vain search, before the same client's next for the same resource.
+const PAUSES: Backoff = Backoff::new(Duration::from_millis(500), MAX_PAUSE);
 const MAX_PAUSE: Duration = Duration::from_secs(4);
+const MAX_ENTRIES: usize = 8192;
 /// For a client that asks for ever new resources: a leaky bucket of vain searches.
 const MAX_BURST: u32 = 20;
 const INTERVAL: Duration = Duration::from_millis(500);
 
-#[derive(Default)]
 pub(crate) struct SearchBudget {
-    /// By client and resource: until when it pauses, and for how long that was.
-    pauses: HashCache<(Instant, Duration)>,
+    /// By client and resource: until when it pauses, and the pauses that follow.
+    pauses: Cache<u64, (Instant, Backoff)>,
     /// By client: when its bucket will be empty.
-    drained: HashCache<Instant>,
+    drained: Cache<u64, Instant>,
     last_pause_ends: Option<Instant>,
     hasher: RandomState,
 }
@@ -36,42 +37,48 @@ pub(crate) struct SearchKey<'a> {
     pub is_read: bool,
 }
 
+impl Default for SearchBudget {
+    fn default() -> Self {
+        let (pauses, drained) = (Cache::new(MAX_ENTRIES), Cache::new(MAX_ENTRIES));
+        Self { pauses, drained, last_pause_ends: None, hasher: RandomState::new() }
+    }
+}
+
 impl SearchBudget {
     pub(crate) fn may_search(&mut self, now: Instant, key: &SearchKey<'_>) -> bool {
         let hash = self.hasher.hash_one(key);
-        if self.drained.get(self.hasher.hash_one(&key.who)).is_some_and(|when| when > now + MAX_BURST * INTERVAL) {
+        if self.drained.get(&self.hasher.hash_one(&key.who)).is_some_and(|when| *when > now + MAX_BURST * INTERVAL) {
             return false;
         }
-        match self.pauses.get(hash) {
+        match self.pauses.get(&hash).copied() {
             Some((until, _)) if now < until => return false,
             // This search stands for those that come while it runs.
-            Some((until, pause)) if now < until + MAX_PAUSE => self.pause(now, hash, MAX_PAUSE.min(2 * pause)),
-            _ => self.pauses.remove(hash),
+            Some((until, pauses)) if now < until + MAX_PAUSE => self.pause(now, hash, pauses),
+            _ => drop(self.pauses.remove(&hash)),
         }
         true
     }
 
     pub(crate) fn note_vain_search(&mut self, now: Instant, key: &SearchKey<'_>) {
-        let hash = self.hasher.hash_one(key);
-        if self.pauses.get(hash).is_none() {
-            self.pause(now, hash, MIN_PAUSE);
-            self.drained
-                .update(self.hasher.hash_one(&key.who), |when| when.map_or(now, |when| when.max(now)) + INTERVAL);
+        let (hash, client) = (self.hasher.hash_one(key), self.hasher.hash_one(&key.who));
+        if !self.pauses.contains_key(&hash) {
+            self.pause(now, hash, PAUSES);
+            let drained = self.drained.get(&client).map_or(now, |when| now.max(*when));
+            self.drained.insert(client, drained + INTERVAL);
         }
     }
 
-    /// Once a client has seen a resource, it must not get a 404 for it from a backend that lags.
-    pub(crate) fn note_served(&mut self, key: &SearchKey<'_>) {
-        self.pauses.remove(self.hasher.hash_one(key));
+    /// Once a client has seen a resource, it must not be refused it by a backend that lags.
+    pub(crate) fn note_served<'a>(&mut self, now: Instant, key: impl FnOnce() -> SearchKey<'a>) {
+        if self.last_pause_ends.is_some_and(|end| now < end) {
+            self.pauses.remove(&self.hasher.hash_one(key()));
+        }
     }
 
-    pub(crate) fn has_pauses(&self, now: Instant) -> bool {
-        self.last_pause_ends.is_some_and(|end| now < end)
-    }
-
-    fn pause(&mut self, now: Instant, hash: u64, pause: Duration) {
-        self.pauses.update(hash, |_| (now + pause, pause));
-        self.last_pause_ends = self.last_pause_ends.max(Some(now + pause));
+    fn pause(&mut self, now: Instant, hash: u64, mut pauses: Backoff) {
+        let until = now + pauses.next_pause();
+        self.pauses.insert(hash, (until, pauses));
+        self.last_pause_ends = self.last_pause_ends.max(Some(until));
     }
 }
 
@@ -108,10 +115,10 @@ mod tests {
 
     #[test]
     fn a_resource_that_has_been_seen_is_searched_for_again_at_once() {
-        let (mut budget, now, key) = (SearchBudget::default(), Instant::now(), key("poller", "things"));
-        budget.note_vain_search(now, &key);
-        assert!(budget.has_pauses(now) && !budget.may_search(now, &key));
-        budget.note_served(&key);
-        assert!((0..1000).all(|_| budget.may_search(now, &key)));
+        let (mut budget, now, key) = (SearchBudget::default(), Instant::now(), || key("poller", "things"));
+        budget.note_vain_search(now, &key());
+        assert!(!budget.may_search(now, &key()));
+        budget.note_served(now, key);
+        assert!((0..1000).all(|_| budget.may_search(now, &key())));
     }
 }

@@ -25,7 +25,6 @@ use crate::net::body::{Backpressure, BodySource, Chunk, Cut, HyperBody, InboundB
 use crate::net::{self, Buffer, DownstreamTls};
 use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::hop_by_hop;
-use crate::proxy::pipeline::Pipeline;
 use crate::proxy::refusal::{self, MAX_HEADER_FIELDS};
 use crate::proxy::response::{self, Reply, ResponseBody, Tunnel};
 use crate::proxy::stage::Stage;
@@ -67,7 +66,7 @@ enum Http1End {
     Abort,
 }
 
-pub(crate) fn serve(pipeline: Pipeline, stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
+pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
     let shared = Rc::new(Http1State {
         phase: Cell::new(Http1Phase::Head(Instant::now())),
         draining_since: Cell::new(conn.is_draining().then(Instant::now)),
@@ -92,7 +91,7 @@ pub(crate) fn serve(pipeline: Pipeline, stream: DownstreamTls, conn: Rc<Downstre
         .max_header_size(header_bytes)
         .serve_connection(
             TokioIo::new(ObservedStream { stream, shared: shared.clone() }),
-            service_fn(move |request| respond(&pipeline, &requester, responder.clone(), request)),
+            service_fn(move |request| respond(&requester, responder.clone(), request)),
         );
     Stage::new(async move {
         let mut timer = pin!(sleep_until(Instant::now() + header_timeout));
@@ -142,7 +141,6 @@ pub(crate) fn serve(pipeline: Pipeline, stream: DownstreamTls, conn: Rc<Downstre
 }
 
 fn respond(
-    pipeline: &Pipeline,
     conn: &Rc<DownstreamConn>,
     shared: Rc<Http1State>,
     request: Request<Incoming>,
@@ -154,7 +152,7 @@ fn respond(
     } else {
         Http1Phase::Busy
     });
-    let reply = response::respond(pipeline, conn, request);
+    let reply = response::respond(conn, request);
     let conn = conn.clone();
     Box::pin(async move {
         let (mut head, body) = match reply.await {

@@ -17,7 +17,6 @@ use crate::net::body::{BodySource, InboundBody};
 use crate::net::sender::{BodySender, QueuedData};
 use crate::net::{self, BatchedWriter, DownstreamTls};
 use crate::proxy::downstream::DownstreamConn;
-use crate::proxy::pipeline::Pipeline;
 use crate::proxy::response::{self, Reply};
 use crate::proxy::stage::Stage;
 
@@ -34,14 +33,13 @@ const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 struct Http2Session {
     connection: Connection<BatchedWriter<DownstreamTls>, QueuedData>,
     conn: Rc<DownstreamConn>,
-    pipeline: Pipeline,
     pings: Option<PingPong>,
     /// When it is closed, unless a request comes. Absent while it has streams.
     idle_until: Option<Instant>,
     is_draining: bool,
 }
 
-pub(crate) fn serve(pipeline: Pipeline, stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
+pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
     let stream = BatchedWriter::new(stream);
     let routing = conn.routing();
     let header_timeout = routing.timeouts.header;
@@ -70,7 +68,7 @@ pub(crate) fn serve(pipeline: Pipeline, stream: DownstreamTls, conn: Rc<Downstre
         };
         drop(handshake);
         let mut session =
-            Http2Session { pings: connection.ping_pong(), connection, conn, pipeline, idle_until, is_draining: false };
+            Http2Session { pings: connection.ping_pong(), connection, conn, idle_until, is_draining: false };
         if session.conn.is_draining() {
             session.drain();
         }
@@ -102,7 +100,7 @@ impl Http2Session {
         }
         while let Some(Ok((request, respond))) = ready!(self.connection.poll_accept(cx)) {
             self.idle_until = None;
-            tokio::task::spawn_local(serve_stream(&self.pipeline, &self.conn, request, respond));
+            tokio::task::spawn_local(serve_stream(&self.conn, request, respond));
         }
         self.conn.note_close();
         Poll::Ready(())
@@ -136,7 +134,6 @@ impl Http2Session {
 }
 
 fn serve_stream(
-    pipeline: &Pipeline,
     conn: &Rc<DownstreamConn>,
     request: Request<RecvStream>,
     mut respond: SendResponse<QueuedData>,
@@ -146,7 +143,7 @@ fn serve_stream(
         *go_on.status_mut() = StatusCode::CONTINUE;
         let _ = respond.send_informational(go_on);
     }
-    let mut reply = Some(response::respond(pipeline, conn, request.map(InboundBody::http2)));
+    let mut reply = Some(response::respond(conn, request.map(InboundBody::http2)));
     let mut sending = None;
     poll_fn(move |cx| {
         if let Some(pending) = &mut reply {

@@ -1,64 +1,57 @@
-//! The block layer: refuses a client that an access rule shuts out, and gives any other a permit that a later rule can
+//! The block phase: refuses a client that an access rule shuts out, and gives any other a permit that a later rule can
 //! withdraw.
 
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::task::{Context, Poll};
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
 
-use tower::Service;
-
-use super::call::{Call, Forwarded, PendingOutcome, refuse};
-use super::identify::IdentifiedCall;
-use crate::proxy::context::Initiator;
+use super::call::{Call, Outcome};
+use super::identify::AuthContext;
+use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::denial::{Denial, DenialEffect};
 use crate::proxy::permit::PermitHolder;
 use crate::proxy::refusal::Refusal;
 
-#[derive(Clone)]
-pub(crate) struct Block<S>(pub S);
-
-impl<S> Service<IdentifiedCall> for Block<S>
-where
-    S: Service<IdentifiedCall, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
-{
-    type Response = Forwarded;
-    type Error = Refusal;
-    type Future = PendingOutcome;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
-        self.0.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: IdentifiedCall) -> PendingOutcome {
-        if let Err(denial) = check(&request) {
-            return refuse(Refusal::Denied(denial));
-        }
-        let (context, mut outcome) = (request.call.context.clone(), self.0.call(request));
-        Box::pin(poll_fn(move |cx| match context.poll_denied(cx) {
-            Poll::Ready(denial) => Poll::Ready(Err(Refusal::Denied(denial))),
-            Poll::Pending => outcome.as_mut().poll(cx),
-        }))
-    }
-}
-
-fn check(request: &IdentifiedCall) -> Result<(), Denial> {
-    let Call { head, context, .. } = &*request.call;
+pub(super) fn check(Call { head, context, .. }: &Call, auth: &AuthContext) -> Result<(), Refusal> {
     let conn = &context.conn;
-    let holder = PermitHolder::Request(conn.clone(), conn.presented(&request.auth.identity, &head.headers));
+    let holder = PermitHolder::Request(conn.clone(), conn.presented(&auth.identity, &head.headers));
     // apilb's own request lives under the permit of the client's.
     if let Initiator::Proxy { .. } = context.initiator {
-        return holder.judge();
+        return holder.judge().map_err(Refusal::Denied);
     }
     // A Host must not reach a name that its SNI could not. An address is no name.
-    let filters = &request.auth.binding.routing.listener.filters;
+    let filters = &auth.binding.routing.listener.filters;
     if filters.differ_by_name()
         && let Some(host) = head.uri.host()
         && host.trim_matches(['[', ']']).parse::<IpAddr>().is_err()
         && !filters.admits(Some(host), conn.info.peer.ip())
     {
         holder.report(&Denial::Address, DenialEffect::Refused);
-        return Err(Denial::Address);
+        return Err(Refusal::Denied(Denial::Address));
     }
-    let _ = context.permit.set(holder.admit()?);
+    let _ = context.permit.set(holder.admit().map_err(Refusal::Denied)?);
     Ok(())
+}
+
+/// Runs a request's phases, and ends whichever is waiting when its permit is withdrawn.
+pub(super) async fn unless_denied<F>(context: Rc<RequestContext>, phases: impl FnOnce() -> F) -> Outcome
+where
+    F: Future<Output = Outcome>,
+{
+    let mut phases = pin!(phases());
+    poll_fn(|cx| {
+        let had_permit = context.permit.get().is_some();
+        if let Poll::Ready(denial) = context.poll_denied(cx) {
+            return Poll::Ready(Err(Refusal::Denied(denial)));
+        }
+        let polled = phases.as_mut().poll(cx);
+        if !had_permit {
+            // A permit that is new cannot have been withdrawn. This only asks to be woken.
+            let _ = context.poll_denied(cx);
+        }
+        polled
+    })
+    .await
 }

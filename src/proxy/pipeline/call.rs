@@ -1,6 +1,5 @@
 //! What goes into the pipeline, and what comes out.
 
-use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -11,7 +10,8 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use http::request::Parts;
 use http::{HeaderName, Method, Request, Response, Uri};
-use tokio::time::Instant;
+use tower::{Service, ServiceExt};
+use tracing::Instrument;
 
 use super::meter::ReadMeter;
 use crate::k8s::request::RequestInfo;
@@ -24,15 +24,11 @@ use crate::upstream::{Backend, InFlightGuard, WorkKind};
 /// For the few bytes of an answer that decide what becomes of the request.
 const PEEK_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A request on its way to a backend. It travels in a box, since each layer and each future would copy it.
+/// A request on its way to a backend. It travels in a box, since each future would copy it.
 pub(crate) struct Call {
     pub head: Parts,
     pub body: ReplayBody,
     pub context: Rc<RequestContext>,
-    /// The backend for its first attempt, where a layer has chosen that.
-    pub placed: Option<InFlightGuard>,
-    /// Until when it may wait for front-proxy checks, once it has begun to.
-    pub verdict_due: OnceCell<Instant>,
 }
 
 /// A backend's response.
@@ -52,13 +48,14 @@ pub(crate) struct RelayedBody {
 pub(crate) type Outcome = Result<Forwarded, Refusal>;
 pub(crate) type PendingOutcome = LocalBoxFuture<'static, Outcome>;
 
-pub(crate) fn refuse(refusal: Refusal) -> PendingOutcome {
-    Box::pin(std::future::ready(Err(refusal)))
-}
+/// The whole pipeline, as a phase sees it that has a request of its own to make.
+pub(super) trait Phases: Service<Box<Call>, Response = Forwarded, Error = Refusal> + Clone + 'static {}
+
+impl<S: Service<Box<Call>, Response = Forwarded, Error = Refusal> + Clone + 'static> Phases for S {}
 
 impl Call {
     pub(crate) fn new(head: Parts, body: ReplayBody, context: Rc<RequestContext>) -> Box<Self> {
-        Box::new(Self { head, body, context, placed: None, verdict_due: OnceCell::new() })
+        Box::new(Self { head, body, context })
     }
 
     /// A GET of apilb's own in this call's name, with only these of its headers.
@@ -71,6 +68,12 @@ impl Call {
             .extend(headers.iter().filter_map(|name| Some((name.clone(), self.head.headers.get(name)?.clone()))));
         let context = self.context.child(RequestInfo::new(&Method::GET, &head.uri, false), backend, WorkKind::Request);
         Some(Self::new(head, ReplayBody::EMPTY, context))
+    }
+
+    /// Sends a `question`.
+    pub(super) async fn ask(self: Box<Self>, phases: impl Phases) -> Outcome {
+        let span = self.context.span.clone();
+        phases.oneshot(self).instrument(span).await
     }
 
     /// The size of its header fields as HTTP/2 counts it, with the target.
@@ -97,9 +100,13 @@ impl RelayedBody {
     pub(super) async fn peek(&mut self, limit: usize) -> Option<Vec<u8>> {
         let read = async {
             let mut text = Vec::new();
-            while text.len() <= limit && self.read_ahead.len() <= limit {
-                let chunk = poll_fn(|cx| self.rest.poll_chunk(cx)).await;
-                match self.read_ahead.push_back_mut(chunk) {
+            for at in 0..=limit {
+                if at == self.read_ahead.len() {
+                    let chunk = poll_fn(|cx| self.rest.poll_chunk(cx)).await;
+                    self.read_ahead.push_back(chunk);
+                }
+                match &self.read_ahead[at] {
+                    _ if text.len() > limit => break,
                     Ok(Chunk::Data(data)) => text.extend_from_slice(data),
                     Ok(_) => return Some(text),
                     Err(_) => break,

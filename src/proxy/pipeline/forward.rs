@@ -1,16 +1,16 @@
-//! One attempt: sends a request to one backend, and tells its answer from a sign that it was not handled.
+//! The forward phase, which is one attempt: sends a request to one backend, and records what that shows.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::header::RETRY_AFTER;
 use http::{HeaderMap, Request, Response, StatusCode};
 
-use super::call::{Call, RelayedBody};
+use super::call::{Call, Forwarded, RelayedBody};
 use super::identify::AuthContext;
+use super::not_here::NotHere;
+use super::protect::Placed;
 use crate::failure::Failure;
-use crate::k8s::request::{Class, RequestInfo, Responder};
-use crate::k8s::status::{SHUTDOWN_ANSWER_BYTES, is_shutdown_answer};
+use crate::k8s::request::{Class, Responder};
 use crate::telemetry::RequestResult;
 use crate::upstream::connection;
 use crate::upstream::{Backend, BackendState};
@@ -35,24 +35,42 @@ impl Drop for AttemptCount<'_> {
     }
 }
 
-pub(crate) async fn attempt(
-    call: &Call,
-    auth: &AuthContext,
-    backend: &Arc<Backend>,
-) -> Result<Response<RelayedBody>, Failure> {
+pub(super) enum Answer {
+    Served(Forwarded),
+    /// The response is the client's if no other backend gives a better one.
+    NotHere(NotHere, Forwarded),
+    Failed(Arc<Backend>, Failure),
+}
+
+pub(super) async fn attempt(call: &Call, auth: &AuthContext, placed: Placed) -> Answer {
+    let backend = placed.backend();
     let (class, is_timed) = (call.context.info.class, call.context.is_timed());
     if is_timed {
         backend.latency.note_start();
     }
     let mut count =
         AttemptCount { backend, class, is_timed, started: Instant::now(), result: RequestResult::Abandoned };
-    let outcome = exchange(call, auth, backend).await;
+    let (mut outcome, mut not_here) = (exchange(call, auth, backend).await, None);
+    if let Ok(response) = &mut outcome
+        && NotHere::is_possible(response, &call.context.info)
+    {
+        not_here = Box::pin(NotHere::of(response, &call.context.info)).await;
+    }
+    // The others must be tried whatever a search costs, and the client gets our own word if they fail too.
+    if not_here == Some(NotHere::ShuttingDown) {
+        outcome = Err(Failure::ShuttingDown);
+    }
     count.result = match &outcome {
         Ok(response) => RequestResult::Answered(response.status()),
         Err(_) if call.body.was_cut() => RequestResult::Abandoned,
         Err(_) => RequestResult::Failed,
     };
-    outcome
+    drop(count);
+    match (outcome, not_here) {
+        (Ok(response), None) => Answer::Served(placed.answered(&call.context, response)),
+        (Ok(response), Some(why)) => Answer::NotHere(why, placed.answered(&call.context, response)),
+        (Err(failure), _) => Answer::Failed(placed.failed(), failure),
+    }
 }
 
 async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<RelayedBody>, Failure> {
@@ -96,25 +114,10 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         _ => {}
     }
     let mut response = response.map(RelayedBody::from);
-    if may_be_shutdown(&response, info)
-        && let Some(body) = Box::pin(response.body_mut().peek(SHUTDOWN_ANSWER_BYTES)).await
-        && is_shutdown_answer(response.status(), &body)
-    {
-        return Err(Failure::ShuttingDown);
-    }
     if info.responder != Responder::Proxied {
         strip_load_report(response.headers_mut());
     }
     Ok(response)
-}
-
-/// Behind a `proxy` path, a pod could give this answer after it has acted.
-fn may_be_shutdown(response: &Response<RelayedBody>, info: &RequestInfo) -> bool {
-    matches!(response.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
-        && info.responder != Responder::Proxied
-        && response.headers().contains_key(RETRY_AFTER)
-        // Priority and Fairness marks what it has seen, which is past the point of these answers.
-        && !response.headers().keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"))
 }
 
 /// An apiserver's load report is for its load balancer. Behind a `proxy` path, such a header is the pod's.

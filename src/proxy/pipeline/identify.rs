@@ -1,15 +1,13 @@
-//! The identify layer: decides who a request is from, and so on which connections and with which headers it travels.
+//! The identify phase: decides who a request is from, and so on which connections and with which headers it travels.
 //!
 //! A mistake here hands out cluster-admin. Two rules hold throughout: the front-proxy certificate carries only
 //! requests with a verified user, and a client that showed a certificate never becomes anonymous.
 
 use std::rc::Rc;
-use std::task::{Context, Poll};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use tower::Service;
 
-use super::call::{Call, Forwarded, PendingOutcome, refuse};
+use super::call::Call;
 use crate::k8s::identity::{User, bearer_token, is_standard_header};
 use crate::k8s::request::{Class, Responder};
 use crate::proxy::client_cert::ClientCert;
@@ -24,40 +22,11 @@ const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 /// A backend may close an HTTP/2 connection over a large head, so a larger one gets a connection to itself.
 const MAX_SHARED_HEAD: usize = 15 * 1024;
 
-#[derive(Clone)]
-pub(crate) struct Identify<S>(pub S);
-
-/// A call that has passed this layer.
-pub(crate) struct IdentifiedCall {
-    pub call: Box<Call>,
-    pub auth: AuthContext,
-}
-
 /// How a request is presented to a backend. It holds for as long as its binding is current.
 pub(crate) struct AuthContext {
     pub binding: Rc<Binding>,
     pub identity: Identity,
     pub key: PoolKey,
-}
-
-impl<S> Service<Box<Call>> for Identify<S>
-where
-    S: Service<IdentifiedCall, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
-{
-    type Response = Forwarded;
-    type Error = Refusal;
-    type Future = PendingOutcome;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
-        self.0.poll_ready(cx)
-    }
-
-    fn call(&mut self, call: Box<Call>) -> PendingOutcome {
-        match AuthContext::of(&call) {
-            Ok(auth) => self.0.call(IdentifiedCall { call, auth }),
-            Err(refusal) => refuse(refusal),
-        }
-    }
 }
 
 impl AuthContext {
@@ -92,6 +61,14 @@ impl AuthContext {
         let is_long_lived = context.info.class != Class::Short;
         let key = PoolKey { certified: user.is_some(), sharing, is_bulk: false, is_long_lived };
         Ok(Self { key, binding, identity })
+    }
+
+    /// Decides again if the configuration, the apiserver's trust or the date has changed since.
+    pub(super) fn refresh(&mut self, call: &Call) -> Result<(), Refusal> {
+        if !call.context.conn.is_current(&self.binding) {
+            *self = Self::of(call)?;
+        }
+        Ok(())
     }
 
     /// The headers for the backend: the client's without any that it may not send, and ours last.

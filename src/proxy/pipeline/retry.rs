@@ -1,23 +1,22 @@
-//! The end of the pipeline: picks a backend, and retries on another for exactly as long as that is safe.
+//! The retry phase: what a request's attempts have shown so far, and whether another follows.
 
-use std::task::{Context, Poll};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
 use tokio::time::{Instant, timeout_at};
-use tower::Service;
 
-use super::call::{Call, Forwarded, Outcome, PendingOutcome};
-use super::forward::attempt;
-use super::identify::{AuthContext, IdentifiedCall};
-use super::search;
+use super::call::{Call, Forwarded, Outcome, Phases};
+use super::forward::Answer;
+use super::identify::AuthContext;
+use super::not_here::{NotHere, has_surely_not_acted};
 use crate::config::Balance;
 use crate::failure::Failure;
-use crate::k8s::request::{Class, RequestInfo};
+use crate::k8s::request::RequestInfo;
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::refusal::{FailedAttempt, Refusal};
 use crate::telemetry::metrics::Replay;
-use crate::upstream::{BackendState, FrontProxyVerdict, InFlightGuard, PickHints, Pool, WorkKind};
+use crate::upstream::{Backend, PickHints, Pool, SearchKey, Tier, Unfit};
 
 /// For a request that a closing connection did not take. Each retry finds a newer connection.
 const MAX_NOT_TAKEN_RETRIES: usize = 8;
@@ -26,112 +25,154 @@ const MAX_STALLED_RETRIES: usize = 3;
 /// A certificate user's call waits this long, over all its attempts, for front-proxy checks, which usually take milliseconds.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[derive(Clone)]
-pub(crate) struct Retry;
-
-impl Service<IdentifiedCall> for Retry {
-    type Response = Forwarded;
-    type Error = Refusal;
-    type Future = PendingOutcome;
-
-    /// Always: a request waits for its own backend, never for another request's.
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, IdentifiedCall { call, auth }: IdentifiedCall) -> PendingOutcome {
-        match &call.context.initiator {
-            Initiator::Client => Box::pin(send_with_retries(call, auth)),
-            Initiator::Proxy { backend, kind } => {
-                let in_flight = InFlightGuard::new(backend.clone(), *kind);
-                Box::pin(send_once(call, auth, in_flight))
-            }
-        }
-    }
+#[derive(Default)]
+pub(super) struct Attempts {
+    hints: PickHints,
+    failed: Vec<FailedAttempt>,
+    /// The "not here" that began a search of the other backends. It is the answer if none gives a better one.
+    first_answer: Option<Box<Forwarded>>,
+    /// Until when the request may wait for front-proxy checks, once it has begun to.
+    verdict_due: Option<Instant>,
 }
 
-async fn send_once(call: Box<Call>, auth: AuthContext, in_flight: InFlightGuard) -> Outcome {
-    match attempt(&call, &auth, in_flight.backend()).await {
-        Ok(response) => Ok(Forwarded { response, in_flight, meter: None }),
-        Err(failure) => Err(Refusal::Backends(vec![(in_flight.backend().address, failure)])),
-    }
-}
-
-async fn send_with_retries(mut call: Box<Call>, mut auth: AuthContext) -> Outcome {
-    let mut placed = call.placed.take();
-    let (context, conn) = (&call.context, &call.context.conn);
-    let (mut hints, mut failed) = (PickHints::default(), Vec::new());
-    // The first 404 of a search, which is the answer if no backend gives a better one.
-    let mut unserved: Option<Box<Forwarded>> = None;
-    loop {
-        if !conn.is_current(&auth.binding) {
-            auth = AuthContext::of(&call)?;
-        }
-        let (avoided, excluded) = (hints.avoided, hints.excluded);
-        hints = PickHints { avoided, excluded, is_timed: context.is_timed(), ..pick_hints(context, &auth) };
-        let Some(in_flight) = placed.take().or_else(|| conn.pool.pick(work_kind(context.info.class), &hints)) else {
-            if let Some(unserved) = unserved {
-                search::note_vain(context);
-                context.backend.set(Some(unserved.in_flight.backend().address));
-                return Ok(*unserved);
-            }
-            if hints.certified && Box::pin(wait_for_verdict(&call, &hints)).await {
-                continue;
-            }
-            return Err(no_backend_left(&conn.pool, &hints, failed));
+impl Attempts {
+    /// What the next attempt needs of its backend.
+    pub(super) fn hints(&mut self, Call { context, .. }: &Call) -> &PickHints {
+        let (conn, hints) = (&context.conn, &mut self.hints);
+        hints.certified = context.has_certificate_user();
+        hints.min_version = context.min_version();
+        hints.is_timed = context.is_timed();
+        hints.preferred = match conn.binding().config.balance {
+            Balance::Connection => conn.pinned.get(),
+            Balance::Request => conn.view.get().filter(|_| context.info.needs_one_view()),
         };
-        let backend = in_flight.backend();
-        if unserved.is_some() {
-            Replay::NotServed.count();
-        } else {
-            conn.pinned.set(Some(backend.id));
-        }
-        if context.info.is_openapi() {
-            conn.openapi_backend.set(Some(backend.id));
-        }
+        hints
+    }
+
+    pub(super) fn note_start(&self, Call { context, .. }: &Call, backend: &Backend) {
+        let Initiator::Client = context.initiator else { return };
         context.backend.set(Some(backend.address));
-        let failure = match attempt(&call, &auth, backend).await {
-            Ok(response) => {
-                let mut answer = Forwarded { response, in_flight, meter: None };
-                if answer.response.status() != StatusCode::NOT_FOUND {
-                    search::note_served(context, unserved.is_some());
-                    return Ok(answer);
-                }
-                if !Box::pin(search::may_go_on(&call, &auth, &mut answer, unserved.is_none())).await {
-                    return Ok(answer);
-                }
-                let backend = answer.in_flight.backend();
-                tracing::debug!(backend = %backend.address, "it does not serve the resource, so the others are asked");
-                hints.excluded.push(backend.id);
-                if unserved.is_none() {
-                    hints.excluded.extend(search::left_out(context, backend));
-                    unserved = Some(Box::new(answer));
-                }
-                continue;
-            }
-            Err(_) if call.body.was_cut() => {
-                return Err(Refusal::BadRequest("the request's body was cut, or its trailers are too large"));
-            }
-            Err(failure) => failure,
-        };
+        if self.first_answer.is_some() {
+            return Replay::NotServed.count();
+        }
+        context.conn.pinned.set(Some(backend.id));
+        if context.info.needs_one_view() {
+            context.conn.view.set(Some(backend.id));
+        }
+    }
+
+    /// `None` if another attempt is to follow.
+    pub(super) async fn judge(
+        &mut self,
+        call: &Call,
+        auth: &AuthContext,
+        answer: Answer,
+        phases: impl Phases,
+    ) -> Option<Outcome> {
+        match answer {
+            Answer::Served(answer) => Some(Ok(self.served(call, answer))),
+            Answer::NotHere(why, answer) => Box::pin(self.search_on(call, why, answer, phases)).await.map(Ok),
+            Answer::Failed(backend, failure) => self.judge_failure(call, auth, &backend, failure).map(Err),
+        }
+    }
+
+    /// Gives the answer back if no other backend is to be asked.
+    async fn search_on(
+        &mut self,
+        call: &Call,
+        why: NotHere,
+        answer: Forwarded,
+        phases: impl Phases,
+    ) -> Option<Forwarded> {
+        let backend = answer.in_flight.backend().clone();
+        let is_first = self.first_answer.is_none();
+        if is_first && !may_search(call, &backend, phases).await || !call.body.can_replay() {
+            return Some(answer);
+        }
+        tracing::debug!(backend = %backend.address, ?why, "it cannot serve the request, so the others are asked");
+        self.hints.excluded.push(backend.id);
+        if is_first {
+            self.hints.worst_tier = Some(Tier::of_ready_peers(&backend));
+            self.first_answer = Some(Box::new(answer));
+        }
+        None
+    }
+
+    fn served(&self, Call { context, .. }: &Call, answer: Forwarded) -> Forwarded {
+        // Kubernetes' own resources appear only with a restart, which outlasts a pause. Their requests take no lock.
+        let may_be_new = self.first_answer.is_some() || !context.info.is_built_in() || context.info.is_discovery();
+        if may_be_new && answer.response.status() != StatusCode::NOT_FOUND {
+            context.conn.pool.searches.lock().note_served(Instant::now(), || search_key(context));
+        }
+        answer
+    }
+
+    /// `None` if another attempt is to follow.
+    fn judge_failure(
+        &mut self,
+        call: &Call,
+        auth: &AuthContext,
+        backend: &Backend,
+        failure: Failure,
+    ) -> Option<Refusal> {
+        if call.body.was_cut() {
+            return Some(Refusal::BadRequest("the request's body was cut, or its trailers are too large"));
+        }
         backend.request_probe();
-        let retry = match retry_ground(&failure, &context.info, &failed) {
-            Some(ground) if call.body.can_replay() => Some(ground),
-            _ => None,
-        };
+        let context = &call.context;
+        let retry = retry_ground(&failure, &context.info, &self.failed)
+            .filter(|_| matches!(context.initiator, Initiator::Client) && call.body.can_replay());
         tracing::debug!(backend = %backend.address, %failure, retry = retry.map(Replay::as_str), "attempt failed");
         match failure {
             // Our settings changed, which is no reason to leave this backend.
-            Failure::NotTaken if !conn.is_current(&auth.binding) => {}
-            Failure::NotTaken | Failure::Broken(_) | Failure::Stalled => hints.avoided = vec![backend.id],
-            _ => hints.excluded.push(backend.id),
+            Failure::NotTaken if !context.conn.is_current(&auth.binding) => {}
+            Failure::NotTaken | Failure::Broken(_) | Failure::Stalled => self.hints.avoided = vec![backend.id],
+            _ => self.hints.excluded.push(backend.id),
         }
-        failed.push((backend.address, failure));
-        match retry {
-            Some(ground) => ground.count(),
-            None => return Err(Refusal::Backends(failed)),
-        }
+        self.failed.push((backend.address, failure));
+        retry.inspect(|ground| ground.count()).is_none().then(|| Refusal::Backends(std::mem::take(&mut self.failed)))
     }
+
+    /// For when no backend may take the request. `None` if one has become able to meanwhile.
+    pub(super) async fn without_backend(&mut self, Call { context, .. }: &Call) -> Option<Outcome> {
+        let (pool, hints) = (&context.conn.pool, &self.hints);
+        if let Some(answer) = self.first_answer.take() {
+            pool.searches.lock().note_vain_search(Instant::now(), &search_key(context));
+            context.backend.set(Some(answer.in_flight.backend().address));
+            return Some(Ok(*answer));
+        }
+        let due = *self.verdict_due.get_or_insert_with(|| Instant::now() + VERDICT_TIMEOUT);
+        if hints.certified && Instant::now() < due {
+            tracing::debug!("waiting for a front-proxy check");
+            let is_settled = || pool.has_candidate(hints) || !pool.awaits_verdict(hints);
+            if timeout_at(due, pool.wait_until(is_settled)).await.is_ok() && pool.has_candidate(hints) {
+                return None;
+            }
+        }
+        let failed = std::mem::take(&mut self.failed);
+        Some(Err(if failed.is_empty() { no_backend(pool, hints) } else { Refusal::Backends(failed) }))
+    }
+}
+
+/// Whether a "not here" from this backend may begin a search of the others.
+async fn may_search(call: &Call, backend: &Arc<Backend>, phases: impl Phases) -> bool {
+    let (context, searches) = (&call.context, &call.context.conn.pool.searches);
+    if !matches!(context.initiator, Initiator::Client)
+        || !searches.lock().may_search(Instant::now(), &search_key(context))
+    {
+        return false;
+    }
+    let is_safe = has_surely_not_acted(call, backend, phases).await;
+    if !is_safe {
+        searches.lock().note_vain_search(Instant::now(), &search_key(context));
+    }
+    is_safe
+}
+
+fn search_key(context: &RequestContext) -> SearchKey<'_> {
+    let info = &context.info;
+    let resource = [info.group_version(), info.non_resource_path().unwrap_or(info.resource()), info.subresource()];
+    SearchKey { who: context.who(), resource, is_read: info.is_plain_read() }
 }
 
 /// The retry policy: whether a request may be sent again, and on which ground.
@@ -155,66 +196,14 @@ fn retry_ground(failure: &Failure, info: &RequestInfo, earlier: &[FailedAttempt]
     }
 }
 
-pub(crate) fn pick_hints(context: &RequestContext, auth: &AuthContext) -> PickHints {
-    let preferred = match auth.binding.config.balance {
-        Balance::Connection => context.conn.pinned.get(),
-        Balance::Request if context.info.is_openapi() => context.conn.openapi_backend.get(),
-        Balance::Request => None,
-    };
-    PickHints { certified: auth.key.certified, preferred, min_version: context.min_version(), ..PickHints::default() }
-}
-
-/// Whether some backend may take the request, now or after the front-proxy checks that are under way.
-pub(crate) async fn wait_for_candidate(IdentifiedCall { call, auth }: &IdentifiedCall) -> bool {
-    let (pool, hints) = (&call.context.conn.pool, pick_hints(&call.context, auth));
-    pool.has_candidate(&hints)
-        || hints.certified && Box::pin(wait_for_verdict(call, &hints)).await && pool.has_candidate(&hints)
-}
-
-pub(crate) fn work_kind(class: Class) -> WorkKind {
-    match class {
-        Class::Short => WorkKind::Request,
-        Class::Watch => WorkKind::Watch,
-        Class::Stream => WorkKind::Stream,
-        Class::Upgrade => WorkKind::Tunnel,
-    }
-}
-
-/// Whether a backend has passed the front-proxy check, or one that was being checked has got its verdict.
-async fn wait_for_verdict(call: &Call, hints: &PickHints) -> bool {
-    let pool = &call.context.conn.pool;
-    let due = *call.verdict_due.get_or_init(|| Instant::now() + VERDICT_TIMEOUT);
-    if Instant::now() >= due {
-        return false;
-    }
-    let some_is = |verdict: FrontProxyVerdict| {
-        let backends = pool.backends().into_iter().filter(|backend| !hints.excluded.contains(&backend.id));
-        let mut statuses = backends.map(|backend| backend.status());
-        // A silent backend may only be frozen, and its verdict comes back with it. A direct client would wait too.
-        statuses.any(|status| {
-            !status.is_withdrawn() && status.probed != BackendState::Draining && status.verdict == verdict
-        })
-    };
-    let is_settled = || some_is(FrontProxyVerdict::Accepted) || !some_is(FrontProxyVerdict::Pending);
-    if is_settled() {
-        return some_is(FrontProxyVerdict::Accepted);
-    }
-    tracing::debug!("waiting for a front-proxy check");
-    timeout_at(due, pool.wait_until(is_settled)).await.is_ok()
-}
-
-fn no_backend_left(pool: &Pool, hints: &PickHints, failed: Vec<FailedAttempt>) -> Refusal {
-    if !failed.is_empty() {
-        return Refusal::Backends(failed);
-    }
+/// Says of each backend why it may not take the request.
+fn no_backend(pool: &Pool, hints: &PickHints) -> Refusal {
     let mut states = Vec::new();
     for backend in pool.backends() {
         let status = backend.status();
-        let why = match &status.verdict {
-            FrontProxyVerdict::Refused(why) if hints.certified && !status.is_withdrawn() => {
-                return Refusal::FrontProxy(why.clone());
-            }
-            _ if status.is_in_service() => "it has not yet passed the front-proxy check",
+        let why = match backend.tier(&status, hints) {
+            Err(Unfit::Refused(why)) => return Refusal::FrontProxy(why),
+            Err(Unfit::Unchecked) if status.is_in_service() => "it has not yet passed the front-proxy check",
             _ => status.explanation(),
         };
         states.push(format!("{}: {why}", backend.address));

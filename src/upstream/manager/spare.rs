@@ -9,10 +9,10 @@ use crate::upstream::outlier::{OutlierChange, OutlierDetector};
 use crate::upstream::pool::Pool;
 
 pub(super) fn tick(detector: &mut OutlierDetector, pool: &Pool, backends: &[(BackendStatus, Arc<Backend>)]) {
-    let uses_backups = !backends.iter().any(|(status, _)| status.is_in_service() && !status.backup);
+    let serving = pool.serving();
     let mut readings = Vec::new();
     for (status, backend) in backends {
-        if status.is_in_service() && status.backup == uses_backups {
+        if serving.iter().any(|other| other.id == backend.id) {
             readings.push((backend.id, backend.latency.read()));
         } else if status.spared.is_some() {
             backend.status.edit().spared = None;

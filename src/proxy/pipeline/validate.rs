@@ -1,43 +1,18 @@
-//! The admit layer: refuses what is malformed, too large or not for this connection, and gives the rest one form, with
+//! The validate phase: refuses what is malformed, too large or not for this connection, and gives the rest one form, with
 //! an absolute URI and neither Host nor hop-by-hop headers.
-
-use std::task::{Context, Poll};
 
 use http::header::{EXPECT, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
 use http::request::Parts;
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{Method, StatusCode, Uri, Version};
-use tower::Service;
 
-use super::call::{Call, Forwarded, PendingOutcome, head_bytes, refuse};
+use super::call::{Call, head_bytes};
 use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::hop_by_hop;
 use crate::proxy::refusal::{MAX_HEADER_FIELDS, Refusal};
 
-#[derive(Clone)]
-pub(crate) struct Admit<S>(pub S);
-
-impl<S> Service<Box<Call>> for Admit<S>
-where
-    S: Service<Box<Call>, Response = Forwarded, Error = Refusal, Future = PendingOutcome>,
-{
-    type Response = Forwarded;
-    type Error = Refusal;
-    type Future = PendingOutcome;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
-        self.0.poll_ready(cx)
-    }
-
-    fn call(&mut self, mut call: Box<Call>) -> PendingOutcome {
-        match admit(&mut call.head, &call.context.conn) {
-            Ok(()) => self.0.call(call),
-            Err(refusal) => refuse(refusal),
-        }
-    }
-}
-
-fn admit(head: &mut Parts, conn: &DownstreamConn) -> Result<(), Refusal> {
+pub(super) fn normalize(Call { head, context, .. }: &mut Call) -> Result<(), Refusal> {
+    let conn = &context.conn;
     let routing = &conn.binding().routing;
     if head_bytes(head) > routing.limits.header_bytes || head.headers.len() > MAX_HEADER_FIELDS {
         return Err(Refusal::LargeHeaders(routing.limits.header_bytes));
