@@ -2,13 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt::{self, Display};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
 /// Reads a file, and stops with an error past `limit` bytes.
 pub(crate) fn read_limited(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    let bytes = crate::disk::read(path, limit as u64 + 1)?;
     if bytes.len() > limit {
         let message = format!("it is larger than the limit of {} MiB", limit >> 20);
         return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
@@ -29,6 +28,17 @@ pub(crate) fn decode(bytes: &[u8]) -> io::Result<Cow<'_, str>> {
         return Err(io::Error::new(io::ErrorKind::InvalidData, message));
     }
     Ok(text)
+}
+
+/// Decodes a state file of format `version`. Errors quote nothing, since a path may name a file with secrets by mistake.
+pub(crate) fn versioned_json(bytes: &[u8], version: u64) -> Result<serde_json::Value, String> {
+    let text = decode(bytes).map_err(|error| error.to_string())?;
+    let json: serde_json::Value = serde_json::from_str(&text).map_err(|error| format!("it is not JSON: {error}"))?;
+    match json["version"].as_u64() {
+        Some(found) if found == version => Ok(json),
+        Some(other) => Err(format!("it has version {other}, and this apilb reads version {version}")),
+        None => Err("it has no version".into()),
+    }
 }
 
 /// Escapes what could move a terminal's cursor, start a log line or reorder text, and cuts after `limit` characters.

@@ -58,7 +58,7 @@ impl<'a> Table<'a> {
         match KeyPair::load(&cert_path, &key_path) {
             Ok(key_pair) => Some(key_pair),
             Err(error) if error.file.as_ref() == Some(&cert_path) => {
-                if let Err(error) = std::fs::File::open(&key_path) {
+                if let Err(error) = crate::disk::read(&key_path, 0) {
                     key.unloadable::<()>(&LoadError::unreadable(&key_path, &error));
                 }
                 cert.unloadable(&error)

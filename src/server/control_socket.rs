@@ -10,6 +10,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{UnixListener, UnixStream};
 
+use crate::disk;
 use crate::net::{Task, spawn_task};
 use crate::telemetry::panics::critical;
 
@@ -25,8 +26,9 @@ impl ControlSocket {
     pub(crate) fn open(path: &Path, inherited: Option<(PathBuf, OwnedFd)>) -> Result<Self, String> {
         let inherited = inherited.filter(|(theirs, _)| theirs == path).map(|(_, socket)| socket);
         let owns_file = inherited.is_none();
-        let listener =
-            inherited.map_or_else(|| bind(path), Ok).and_then(|socket| UnixListener::from_std(socket.into()));
+        let listener = inherited
+            .map_or_else(|| disk::with_timeout(path, bind), Ok)
+            .and_then(|socket| UnixListener::from_std(socket.into()));
         let listener = listener.map_err(|error| {
             let fix = match error.kind() {
                 io::ErrorKind::AddrInUse => {
@@ -67,7 +69,7 @@ impl AsFd for ControlSocket {
 impl Drop for ControlSocket {
     fn drop(&mut self) {
         if self.owns_file {
-            let _ = std::fs::remove_file(&self.path);
+            let _ = disk::with_timeout(&self.path, |path| std::fs::remove_file(path));
         }
     }
 }

@@ -26,6 +26,7 @@ use super::listen_socket::SocketKey;
 use super::process::{Process, ProcessPhase};
 use crate::acl::BlockRule;
 use crate::config::HostPort;
+use crate::disk;
 use crate::telemetry::{log, panics};
 
 const HANDOVER_VARIABLE: &str = "APILB_HANDOVER";
@@ -143,7 +144,7 @@ fn packets(process: &Process) -> io::Result<(Vec<Packet>, ControlConn)> {
 }
 
 fn start_successor(binary: &Path, packets: &[Packet]) -> Result<u32, String> {
-    let spawn = || {
+    let spawn = |binary: &Path| {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         ours.set_read_timeout(Some(HANDOVER_TIMEOUT)).and(ours.set_write_timeout(Some(HANDOVER_TIMEOUT)))?;
         let stdin = Stdio::from(OwnedFd::from(theirs));
@@ -152,7 +153,8 @@ fn start_successor(binary: &Path, packets: &[Packet]) -> Result<u32, String> {
             ours,
         ))
     };
-    let (mut child, channel) = spawn().map_err(|error| format!("cannot start {}: {error}", binary.display()))?;
+    let (mut child, channel) =
+        disk::with_timeout(binary, spawn).map_err(|error| format!("cannot start {}: {error}", binary.display()))?;
     let sent = packets
         .iter()
         .try_for_each(|(message, descriptor)| send(&channel, message, descriptor.as_ref().map(AsFd::as_fd)));

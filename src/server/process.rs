@@ -94,10 +94,9 @@ impl Process {
     pub(crate) async fn apply_file(
         &self,
         config: Arc<Config>,
+        access_log: Option<access::Destination>,
         inherited: Vec<(SocketKey, OwnedFd)>,
     ) -> Result<(), String> {
-        let access_log =
-            access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}\nfix: give log.access a path in a directory that exists and that apilb's user can write to"))?;
         self.apply(config.clone(), inherited).await?;
         access::set(access_log);
         log::set_level(config.log.level);
@@ -263,4 +262,10 @@ impl Process {
         let mut counted = pools.iter().filter(|pool| !has_apiservers || pool.config().kind == PoolKind::Apiserver);
         self.phase.get() == ProcessPhase::Serving && counted.any(|pool| pool.has_backend_in_service())
     }
+}
+
+/// Blocks for a few seconds at most.
+pub(super) fn open_access_log(config: &Config) -> Result<Option<access::Destination>, String> {
+    let fix = "give log.access a path in a directory that exists and that apilb's user can write to";
+    access::open(&config.log.access).map_err(|error| format!("cannot open the access log: {error}\nfix: {fix}"))
 }

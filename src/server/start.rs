@@ -13,8 +13,8 @@ use super::control::ControlConn;
 use super::control_socket::ControlSocket;
 use super::handover::Inherited;
 use super::predecessor::PredecessorConn;
-use super::process::Process;
-use super::{accept, access, commands, enforce, reload};
+use super::process::{Process, open_access_log};
+use super::{accept, access, commands, enforce, housekeeping, renewal};
 use crate::config::Config;
 use crate::net::descriptors;
 use crate::telemetry::panics::critical;
@@ -35,7 +35,7 @@ pub(super) async fn start(
     *process.predecessor.lock().await = predecessor.map(PredecessorConn::new);
     access::set_commanded(inherited.blocks);
     config.control_socket.as_deref().into_iter().for_each(upstream::name_control_socket);
-    process.apply_file(config.clone(), inherited.sockets).await?;
+    process.apply_file(config.clone(), open_access_log(&config)?, inherited.sockets).await?;
     let mut control =
         config.control_socket.as_deref().map(|path| ControlSocket::open(path, inherited.control)).transpose()?;
     for (pool, backend) in &inherited.drains {
@@ -49,7 +49,8 @@ pub(super) async fn start(
         control.serve(move |stream| drop(spawn_local(commands::serve_connection(process.clone(), stream))));
     }
     process.control.replace(control);
-    spawn_local(critical("housekeeping", reload::housekeeping(process.clone())));
+    spawn_local(critical("housekeeping", housekeeping::run(process.clone())));
+    spawn_local(critical("renewal", renewal::follow_files(process.clone())));
     spawn_local(critical("access rules", enforce::keep_predecessor_told(process.clone())));
     let version = env!("CARGO_PKG_VERSION");
     tracing::info!(pid = std::process::id(), version, workers = process.workers.count(), open_files, "serving");

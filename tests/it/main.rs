@@ -44,6 +44,7 @@ mod sharing;
 mod silence;
 mod slowness;
 mod status;
+mod stuck_files;
 mod support;
 mod thin_probes;
 mod top;

@@ -1,19 +1,17 @@
 //! `discover.state_file`: the addresses that are remembered across restarts.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::Problem;
 use super::endpoints::may_be_apiserver;
 use super::known::Remembered;
-use crate::text;
+use crate::{disk, text};
 
 /// Rises only when an older apilb would misread the file. Unknown fields are ignored, so additions keep it.
 const VERSION: u64 = 1;
@@ -51,13 +49,11 @@ impl StateFile {
     /// A missing file holds nothing.
     pub(super) async fn load(&mut self) -> Result<Remembered, Problem> {
         let path = self.path.clone();
-        let contents =
-            match spawn_blocking(move || text::read_limited(&path, MAX_BYTES)).await.map_err(io::Error::from).flatten()
-            {
-                Ok(bytes) => decode(&bytes),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Remembered::new()),
-                Err(error) => Err(error.to_string()),
-            };
+        let contents = match disk::unblocked(move || text::read_limited(&path, MAX_BYTES)).await {
+            Ok(bytes) => decode(&bytes),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Remembered::new()),
+            Err(error) => Err(error.to_string()),
+        };
         self.is_broken = contents.is_err();
         self.saved = contents.map_err(|why| {
             Problem::new(
@@ -80,9 +76,7 @@ impl StateFile {
             return Err(problem.clone());
         }
         let (path, contents, is_broken) = (self.path.clone(), remembered.clone(), self.is_broken);
-        if let Err(error) =
-            spawn_blocking(move || write(&path, &contents, is_broken)).await.map_err(io::Error::from).flatten()
-        {
+        if let Err(error) = disk::unblocked(move || write(&path, &contents, is_broken)).await {
             let problem = Problem::new(
                 format!(
                     "cannot write the state file {}, so a restart would lose what was discovered: {error}",
@@ -98,42 +92,23 @@ impl StateFile {
     }
 }
 
-/// Errors quote nothing, since the path may name a file with secrets by mistake.
 fn decode(bytes: &[u8]) -> Result<Remembered, String> {
-    let text = text::decode(bytes).map_err(|error| error.to_string())?;
-    let json: serde_json::Value = serde_json::from_str(&text).map_err(|error| format!("it is not JSON: {error}"))?;
-    match json["version"].as_u64() {
-        Some(VERSION) => {}
-        Some(other) => return Err(format!("it has version {other}, and this apilb reads version {VERSION}")),
-        None => return Err("it has no version".into()),
-    }
+    let json = text::versioned_json(bytes, VERSION)?;
     let contents = Contents::deserialize(json).map_err(|_| "its backends are not a list of IP addresses with ports")?;
     let usable = contents.backends.into_iter().filter(|entry| may_be_apiserver(&entry.address));
     Ok(usable.map(|entry| (entry.address, entry.missing_since)).collect())
 }
 
-/// A crash or a power cut at any point leaves the old contents or the new.
 fn write(path: &Path, remembered: &Remembered, is_broken: bool) -> io::Result<()> {
     let backends = remembered.iter().map(|(&address, &missing_since)| Entry { address, missing_since }).collect();
     let json = serde_json::to_string_pretty(&Contents { version: VERSION, backends })?;
-    let is_there = match fs::metadata(path) {
-        Ok(metadata) if !metadata.is_file() => return Err(io::Error::other("it is not a regular file")),
-        other => other.is_ok(),
-    };
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut new = tempfile::Builder::new().prefix(".apilb-").tempfile_in(folder)?;
-    writeln!(new, "{json}")?;
-    new.as_file().sync_all()?;
-    if is_broken && is_there {
-        fs::rename(path, path.with_added_extension("broken"))?;
-    }
-    new.persist(path)?;
-    File::open(folder)?.sync_all()
+    disk::replace(path, json, is_broken)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     /// As the first release with `discover` wrote it. Never change this text: such files are on nodes.

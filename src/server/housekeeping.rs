@@ -1,0 +1,38 @@
+//! What a process does by the clock.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::process::{Process, ProcessPhase};
+use crate::telemetry::handshakes;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+const EXPIRY_WARNING_INTERVAL: Duration = Duration::from_hours(24);
+
+/// Warns of certificates and revocation lists that end soon, logs the counts of repeated handshake failures, and forgets
+/// removed pools that have emptied.
+pub(super) async fn run(process: Rc<Process>) {
+    let mut reminded: Option<(Instant, Vec<SystemTime>)> = None;
+    let mut checked_lists = SystemTime::now();
+    while process.phase.get() == ProcessPhase::Serving {
+        // A list that is overdue when it is loaded gets its warning from the configuration.
+        let (since, now) = (std::mem::replace(&mut checked_lists, SystemTime::now()), checked_lists);
+        for list in process.config().revocation_lists().iter().filter(|list| list.overdue(since).is_none()) {
+            list.overdue(now).inspect(|(problem, fix)| tracing::warn!(fix, "{problem}"));
+        }
+        let certificates = process.config().certificates();
+        let ends: Vec<_> = certificates
+            .iter()
+            .filter(|certificate| !certificate.unused)
+            .map(|certificate| certificate.not_after)
+            .collect();
+        if reminded.as_ref().is_none_or(|(when, known)| when.elapsed() >= EXPIRY_WARNING_INTERVAL || *known != ends) {
+            let warnings = certificates.iter().filter_map(|certificate| certificate.expiry_warning(SystemTime::now()));
+            warnings.for_each(|warning| tracing::warn!("{warning}"));
+            reminded = Some((Instant::now(), ends));
+        }
+        tokio::time::sleep(INTERVAL).await;
+        handshakes::flush();
+        process.forget_empty_pools();
+    }
+}
