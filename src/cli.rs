@@ -11,6 +11,7 @@ mod loadtest;
 mod manual;
 mod run;
 mod status;
+mod streams;
 mod top;
 
 use std::path::PathBuf;
@@ -44,6 +45,10 @@ enum CliCommand {
     Status(status::StatusArgs),
     /// Show which clients cause the load
     Top(top::TopArgs),
+    /// List the open execs, attaches and port-forwards
+    Streams(streams::StreamsArgs),
+    /// End an exec, an attach or a port-forward, and tell its client why
+    Close(streams::CloseArgs),
     /// Make a running process read its file again: all of it, or nothing
     Reload(control::ProcessArgs),
     /// Start the binary anew and pass it the listening sockets; the old process finishes its streams
@@ -84,6 +89,8 @@ pub fn main() -> ExitCode {
         CliCommand::Check(args) => check::run(args),
         CliCommand::Status(args) => status::run(args),
         CliCommand::Top(args) => top::run(args),
+        CliCommand::Streams(args) => streams::list(&args),
+        CliCommand::Close(args) => streams::close(&args),
         CliCommand::Import(args) => import::run(args),
         CliCommand::Doctor(args) => doctor::run(args),
         CliCommand::Loadtest(args) => loadtest::run(args),

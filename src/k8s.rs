@@ -7,6 +7,7 @@ pub(crate) mod list;
 pub(crate) mod log;
 pub(crate) mod manifest;
 mod parameters;
+pub(crate) mod pod_stream;
 pub mod request;
 pub mod spdy;
 pub(crate) mod status;

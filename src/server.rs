@@ -24,6 +24,7 @@ mod renewal;
 mod shutdown;
 mod start;
 pub(crate) mod status;
+pub(crate) mod streams;
 mod workers;
 
 use std::net::SocketAddr;

@@ -8,6 +8,7 @@ mod histogram;
 pub(crate) mod log;
 pub(crate) mod metrics;
 pub(crate) mod panics;
+pub(crate) mod pod_streams;
 mod responses;
 mod throttle;
 

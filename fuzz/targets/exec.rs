@@ -22,7 +22,10 @@ pub(super) fn run(data: &[u8]) {
 /// How many of the backend's bytes pass, and the frames that follow them at a cut.
 fn track(headers: &HeaderMap, from_client: &[u8], from_backend: &[u8], piece: usize) -> (usize, Option<Vec<u8>>) {
     let mut tracker = Tracker::new(headers).unwrap();
-    from_client.chunks(piece).for_each(|chunk| tracker.client_sent(chunk));
+    let mut sent = 0;
+    for end in (piece..from_client.len()).step_by(piece).chain([from_client.len()]) {
+        sent += tracker.client_sent(&from_client[sent..end]).passed;
+    }
     let mut passed = 0;
     for end in (piece..from_backend.len()).step_by(piece).chain([from_backend.len()]) {
         let scan = tracker.backend_sent(&from_backend[passed..end]);

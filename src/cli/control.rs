@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
 
 use super::{Exit, output};
@@ -12,6 +12,9 @@ use crate::config::{Config, DEFAULT_FILE, DEFAULT_SOCKET};
 use crate::server::control::{self, BackendUsage, ControlRequest};
 use crate::server::status::{PoolReport, StatusReport};
 use crate::text::List;
+
+/// `apilb streams` lists them all.
+const MAX_NAMED_STREAMS: usize = 10;
 
 /// Which process to ask.
 #[derive(clap::Args)]
@@ -56,6 +59,9 @@ pub(crate) struct DrainArgs {
     /// Wait, but fail after this long; the backend stays drained [default with --wait: 5m]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
+    /// Wait, and at the timeout close the execs, attaches and port-forwards that are left
+    #[arg(long)]
+    close: bool,
 }
 
 pub(crate) fn reload(target: &ProcessArgs) -> Exit {
@@ -79,8 +85,8 @@ pub(crate) fn handover(HandoverArgs { target, binary }: HandoverArgs) -> Exit {
 }
 
 pub(crate) fn drain(args: &DrainArgs) -> Exit {
-    let DrainArgs { backend, wait, timeout } = args;
-    let timeout = timeout.or(wait.then_some(Duration::from_secs(300)));
+    let DrainArgs { backend, wait, timeout, close } = args;
+    let timeout = timeout.or((*wait || *close).then_some(Duration::from_secs(300)));
     let drain = || {
         let backend = backend.choose()?;
         let (started, mut usage, mut last_progress) = (Instant::now(), backend.ask(Some(true))?, String::new());
@@ -93,6 +99,16 @@ pub(crate) fn drain(args: &DrainArgs) -> Exit {
                 eprintln!("waiting: {progress}");
             }
             std::thread::sleep(Duration::from_millis(500));
+            usage = backend.ask(None)?;
+        }
+        if *close && usage.drained {
+            for stream in &usage.pod_streams {
+                // One that has ended meanwhile is no failure, and one that stays is counted below.
+                let request = ControlRequest::Close { id: stream.id };
+                if control::call::<IgnoredAny>(&backend.target.socket()?, &request).is_ok() {
+                    eprintln!("closed {stream}");
+                }
+            }
             usage = backend.ask(None)?;
         }
         let state = match (usage.drained, usage.open) {
@@ -127,10 +143,11 @@ fn describe(usage: &BackendUsage) -> String {
         let user = client.user.as_ref().map(|user| format!(" as {user:?}")).unwrap_or_default();
         format!("\n  {} {} from {}{user}", client.count, client.kind.as_str(), client.client)
     });
+    let pods = usage.pod_streams.iter().take(MAX_NAMED_STREAMS).map(|stream| format!("\n  {stream}"));
     if usage.open == 0 {
         "it is empty".into()
     } else {
-        format!("{} still open{}", usage.open, holders.collect::<String>())
+        format!("{} still open{}", usage.open, holders.chain(pods).collect::<String>())
     }
 }
 

@@ -34,7 +34,7 @@ impl Display for StatusText {
         writeln!(f, "apilb is {}\n{}", overview.headline, overview.summary)?;
         writeln!(f, "{}", overview.rates)?;
         overview.alerts.iter().try_for_each(|alert| writeln!(f, "warning: {alert}"))?;
-        overview.tables.iter().try_for_each(|each| table(f, each))?;
+        overview.tables.iter().try_for_each(|each| write!(f, "\n{}", TableText(each)))?;
         writeln!(f, "\nRecent handshake failures{}", if overview.failures.is_empty() { ": none" } else { "" })?;
         for failure in &overview.failures {
             writeln!(
@@ -47,26 +47,31 @@ impl Display for StatusText {
     }
 }
 
-fn table(f: &mut fmt::Formatter<'_>, table: &OverviewTable) -> fmt::Result {
-    let width = |column: usize| {
-        let cells = table.rows.iter().map(|row| row.cells[column].to_string().chars().count());
-        cells.fold(table.columns[column].len(), usize::max)
-    };
-    let widths: Vec<_> = (0..table.columns.len()).map(width).collect();
-    let line = |f: &mut fmt::Formatter<'_>, texts: Vec<String>| {
-        let padded = texts.iter().zip(&widths).enumerate().map(|(column, (text, &width))| {
-            match table.rows.first().map(|row| &row.cells[column]) {
-                Some(cell) if cell.is_number() => format!("  {text:>width$}"),
-                _ => format!("  {text:<width$}"),
-            }
-        });
-        writeln!(f, "{}", padded.collect::<String>().trim_end())
-    };
-    writeln!(f, "\n{}", table.title)?;
-    line(f, table.columns.iter().map(|column| column.to_uppercase()).collect())?;
-    for row in &table.rows {
-        line(f, row.cells.iter().map(OverviewCell::to_string).collect())?;
-        row.remark.iter().try_for_each(|remark| writeln!(f, "    {remark}"))?;
+pub(super) struct TableText<'a>(pub &'a OverviewTable);
+
+impl Display for TableText<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(table) = self;
+        let width = |column: usize| {
+            let cells = table.rows.iter().map(|row| row.cells[column].to_string().chars().count());
+            cells.fold(table.columns[column].len(), usize::max)
+        };
+        let widths: Vec<_> = (0..table.columns.len()).map(width).collect();
+        let line = |f: &mut fmt::Formatter<'_>, texts: Vec<String>| {
+            let padded = texts.iter().zip(&widths).enumerate().map(|(column, (text, &width))| {
+                match table.rows.first().map(|row| &row.cells[column]) {
+                    Some(cell) if cell.is_number() => format!("  {text:>width$}"),
+                    _ => format!("  {text:<width$}"),
+                }
+            });
+            writeln!(f, "{}", padded.collect::<String>().trim_end())
+        };
+        writeln!(f, "{}", table.title)?;
+        line(f, table.columns.iter().map(|column| column.to_uppercase()).collect())?;
+        for row in &table.rows {
+            line(f, row.cells.iter().map(OverviewCell::to_string).collect())?;
+            row.remark.iter().try_for_each(|remark| writeln!(f, "    {remark}"))?;
+        }
+        table.note.iter().try_for_each(|note| writeln!(f, "  {note}"))
     }
-    table.note.iter().try_for_each(|note| writeln!(f, "  {note}"))
 }

@@ -68,6 +68,15 @@ impl Buffer {
         self.consume(0);
     }
 
+    /// Drops the bytes in `range`, and closes the gap.
+    pub(crate) fn remove(&mut self, range: Range<usize>) {
+        if let Some(Storage { space, filled }) = self.0.as_deref_mut() {
+            space.copy_within(filled.start + range.end..filled.end, filled.start + range.start);
+            filled.end -= range.len();
+        }
+        self.consume(0);
+    }
+
     /// Appends what one read gives, and returns its length: 0 at the end of the stream.
     pub(crate) fn poll_read_from(
         &mut self,
@@ -158,7 +167,7 @@ mod tests {
             let sizes = [0, 1, 100, BLOCK - 1, BLOCK, 2 * BLOCK, expected.len().min(2 * BLOCK)];
             let [at, length] = [(); 2].map(|()| random.choice(sizes).unwrap());
             let bytes = &source[random.usize(..BLOCK)..][..length];
-            match random.u8(..6) {
+            match random.u8(..7) {
                 0 => {
                     buffer.extend(bytes);
                     expected.extend(bytes);
@@ -174,6 +183,11 @@ mod tests {
                     expected.extend(bytes);
                 }
                 3 => buffer.shrink(),
+                4 => {
+                    let range = at.min(expected.len())..(at + length).min(expected.len());
+                    buffer.remove(range.clone());
+                    expected.drain(range);
+                }
                 _ => {
                     buffer.consume(at);
                     expected.drain(..at.min(expected.len()));

@@ -42,13 +42,20 @@ impl<T: AsyncRead + AsyncWrite + Unpin> RelayStream for tokio_rustls::client::Tl
 
 /// Looks at the bytes as they pass. Spliced bytes are not shown to it.
 pub(crate) trait Inspector {
-    fn client_sent(&mut self, bytes: &[u8]);
+    /// Gets the client's bytes from `from` on, and returns how far into the buffer they may go on to the backend.
+    /// The rest is shown again when more has come.
+    fn client_sent(&mut self, buffer: &mut Buffer, from: usize) -> usize;
 
     fn client_ended(&mut self) {}
 
     /// Gets the backend's bytes from `from` on, and returns how far into the buffer they may go on to the client.
     /// The rest is shown again when more has come.
     fn backend_sent(&mut self, buffer: &mut Buffer, from: usize) -> usize;
+
+    /// Bytes of its own for the client. It is asked whenever all that it has let pass has been written.
+    fn interject(&mut self) -> Vec<u8> {
+        Vec::new()
+    }
 
     /// The backend will send no more. What is in the buffer afterwards goes to the client.
     fn backend_ended(&mut self, _buffer: &mut Buffer, _from: usize) {}
@@ -119,6 +126,11 @@ impl<C: RelayStream, B: RelayStream, I: Inspector> Relay<C, B, I> {
 
     pub(crate) fn backend_is_gone(&self) -> bool {
         self.down.read_ended() && self.up.is_discarding()
+    }
+
+    /// Whether bytes wait for a peer that does not read: for the backend, and for the client.
+    pub(crate) fn backlogged(&self) -> (bool, bool) {
+        (self.up.is_backlogged(), self.down.is_backlogged())
     }
 
     /// Bytes passed on: to the backend, and to the client.

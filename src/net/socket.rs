@@ -12,7 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::Buffer;
+use super::buffer::{BLOCK, Buffer};
 use super::descriptors::CountedSocket;
 
 /// TLS with a client.
@@ -112,6 +112,13 @@ pub(crate) fn keep_alive(socket: SockRef<'_>) -> io::Result<()> {
     socket.set_tcp_keepalive(
         &TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)),
     )
+}
+
+/// Keeps the kernel from queuing megabytes for a peer that reads slowly, behind which a client's pings would wait.
+/// Bytes in flight do not count, so a long, fast path is still filled.
+pub(crate) fn limit_unsent(socket: &TcpStream) {
+    // Fails only on a connection that is already gone, which the next read reports.
+    let _ = SockRef::from(socket).set_tcp_notsent_lowat(BLOCK as u32);
 }
 
 /// Asks the kernel, which knows before any of our tasks does.

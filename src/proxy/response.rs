@@ -16,6 +16,7 @@ use tracing::Instrument;
 use self::body::Content;
 pub(crate) use self::body::ResponseBody;
 use self::log::LogRequest;
+use self::tunnel::TunnelRequest;
 pub(crate) use self::tunnel::{Tunnel, end_of_cut, end_of_relay};
 use self::watch::WatchRequest;
 use super::context::RequestContext;
@@ -47,6 +48,7 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
     let mut call = Call::new(head, body, context.clone());
     let mut watch = WatchRequest::prepare(&Pipeline, &mut call);
     let log = LogRequest::prepare(&Pipeline, &mut call);
+    let tunnel = TunnelRequest::prepare(&mut call);
     let is_websocket_exec = context.info.responder == Responder::Command
         && call.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
     let outcome = Pipeline.call(call);
@@ -58,7 +60,7 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
         }
         let refusal = match outcome {
             Ok(forwarded) if forwarded.response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-                match Box::pin(Tunnel::open(forwarded, &context)).await {
+                match Box::pin(Tunnel::open(forwarded, tunnel, &context)).await {
                     Ok(tunnel) => return Reply::Tunnel(tunnel),
                     Err(refusal) => refusal,
                 }

@@ -13,7 +13,7 @@ use super::drain::ask_backend;
 use super::enforce::enforce;
 use super::process::Process;
 use super::status::StatusReport;
-use super::{handover, reload};
+use super::{handover, reload, streams};
 use crate::acl::BlockRule;
 use crate::proxy;
 use crate::telemetry::clients;
@@ -66,6 +66,11 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
             let warnings = access::unblock(&process.config(), &who)?;
             json!(Enforcement { warnings, ..enforce(process, Vec::new()).await })
         }
+        ControlRequest::Streams { backend } => json!(streams::list(process, backend).await?),
+        ControlRequest::Close { id } => {
+            let unknown = || format!("no stream {id} is open here\nfix: `apilb streams` lists those that are");
+            json!(streams::close(process, id).await?.ok_or_else(unknown)?)
+        }
         ControlRequest::Rules { .. } => return Err("rules are taken only from a successor".into()),
     })
 }
@@ -79,7 +84,7 @@ async fn begin_change(process: &Process) -> Result<tokio::sync::MutexGuard<'_, (
     Ok(changing)
 }
 
-/// After a handover, the streams that are left here must still follow drains and access rules.
+/// After a handover, the streams that are left here must still be in sight, and follow drains and access rules.
 async fn serve_successor(process: Rc<Process>, mut conn: ControlConn) {
     while let Some(request) = conn.receive().await {
         match request {
@@ -90,6 +95,9 @@ async fn serve_successor(process: Rc<Process>, mut conn: ControlConn) {
                 proxy::update_rules(Arc::unwrap_or_clone(rules));
                 conn.send(&Ok::<_, String>(enforce(&process, Vec::new()).await)).await;
             }
+            Ok(ControlRequest::Status) => conn.send(&Ok::<_, String>(StatusReport::of(&process))).await,
+            Ok(ControlRequest::Streams { backend }) => conn.send(&streams::list(&process, backend).await).await,
+            Ok(ControlRequest::Close { id }) => conn.send(&streams::close(&process, id).await).await,
             _ => conn.send(&Err::<(), _>("an earlier apilb process does not know this request")).await,
         }
     }

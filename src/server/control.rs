@@ -14,6 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::acl::AccessRules;
+use crate::telemetry::pod_streams::{PodStreamId, PodStreamReport};
 use crate::upstream::WorkKind;
 use crate::who::Who;
 
@@ -52,6 +53,14 @@ pub(crate) enum ControlRequest {
     Unblock {
         who: Who,
     },
+    /// Answered with a `StreamList`, of one backend's streams if that is given as `[POOL/]ADDRESS`.
+    Streams {
+        backend: Option<String>,
+    },
+    /// Answered with the stream's `PodStreamReport`.
+    Close {
+        id: PodStreamId,
+    },
     /// Only from a successor.
     Rules {
         rules: Arc<AccessRules>,
@@ -66,6 +75,9 @@ pub(crate) struct BackendUsage {
     pub open: usize,
     /// The clients that have the most of them.
     pub holders: Vec<ClientUsage>,
+    /// The execs, attaches and port-forwards among them.
+    #[serde(default)]
+    pub pod_streams: Vec<PodStreamReport>,
     /// Whether the pool has a backend in service.
     pub pool_ready: bool,
 }

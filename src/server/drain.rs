@@ -39,6 +39,7 @@ pub(super) async fn ask_backend(
         (Ok(mut ours), Some(theirs)) => {
             ours.open += theirs.open;
             ours.holders.extend(theirs.holders);
+            ours.pod_streams.extend(theirs.pod_streams);
             Ok(ours)
         }
     })
@@ -54,8 +55,10 @@ fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup
         pool.set_drained(target, drained);
     }
     let mut counts = BTreeMap::<_, usize>::new();
+    let mut pod_streams = Vec::new();
     for stream in backends.iter().flat_map(|backend| backend.streams()) {
         let info = &stream.info;
+        pod_streams.extend(info.pod_stream.get().map(|stream| stream.report()));
         if let Some(client) = info.client {
             *counts.entry((info.kind, client, info.user.clone())).or_default() += 1;
         }
@@ -73,6 +76,7 @@ fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup
         drained: backends.iter().any(|backend| backend.status().drained) || pool.drained().contains(target),
         open: backends.iter().map(|backend| backend.open_streams() + backend.open(WorkKind::Request)).sum(),
         holders,
+        pod_streams,
         pool_ready: pool.has_backend_in_service(),
     })
 }

@@ -7,7 +7,7 @@ use std::time::UNIX_EPOCH;
 use super::status::{BackendReport, FrontProxyState, StatusReport};
 use crate::config::ProtectMode;
 use crate::net::descriptors;
-use crate::telemetry::{Exposition, metrics};
+use crate::telemetry::{Exposition, metrics, pod_streams};
 use crate::upstream::{BackendState, Pool, WorkKind};
 
 pub(crate) fn render(status: &StatusReport, pools: &[Arc<Pool>]) -> prometheus::Result<String> {
@@ -24,6 +24,7 @@ pub(crate) fn render(status: &StatusReport, pools: &[Arc<Pool>]) -> prometheus::
         out.gauge(name, help).series(&[], value);
     }
     out.gauge("apilb_build_info", "The version, as a label.").series(&[("version", &status.version)], 1);
+    pod_streams::collect(&status.pod_streams, &mut out);
     responses(pools, &mut out);
     backends(status, &mut out);
     discovery(status, &mut out);

@@ -7,6 +7,7 @@ use super::status::{BackendReport, FrontProxyState, ListenerReport, PoolReport, 
 use crate::config::Mode;
 use crate::telemetry::clients::{ClientReport, TopReport, TrafficReport};
 use crate::telemetry::handshakes::RecentFailure;
+use crate::telemetry::pod_streams::PodStreamReport;
 use crate::text::{List, printable};
 use crate::tls::{CertificateInfo, CrlInfo};
 use crate::upstream::BackendState;
@@ -76,11 +77,14 @@ impl Overview {
         Self {
             headline: headline(status),
             summary: clean(&format!(
-                "version {}, process {}, up {}, {} open",
+                "version {}, process {}, up {}, {} open{}",
                 status.version,
                 status.pid,
                 short_duration(status.uptime_seconds),
                 counted(status.connections as u64, "client connection"),
+                String::from_iter(
+                    status.predecessors.iter().map(|pid| format!("; process {pid} is finishing its streams"))
+                ),
             )),
             rates: rates(&status.top.total),
             alerts: alerts(status, now).iter().map(|alert| clean(alert)).collect(),
@@ -210,6 +214,35 @@ pub(crate) fn clients(top: &TopReport) -> OverviewTable {
         columns: ["who"].into_iter().chain(shown().map(|(name, ..)| *name)).collect(),
         rows: rows.collect(),
         note: requests.then_some("Busy: requests at the backends at once. Wait: requests held in apilb at once."),
+    }
+}
+
+/// For `apilb streams`.
+pub(crate) fn pod_streams(streams: &[PodStreamReport]) -> OverviewTable {
+    let row = |stream: &PodStreamReport| {
+        let request = &stream.request;
+        let acting = request.impersonated.as_ref().map(|user| format!(" as {user}")).unwrap_or_default();
+        let ports = request.ports.iter().map(u16::to_string);
+        let target: Vec<_> = request.container.iter().chain(&request.program).cloned().chain(ports).collect();
+        let texts = [
+            stream.id.to_string(),
+            request.kind.as_str().to_owned(),
+            format!("{}{acting}", stream.who),
+            stream.client.ip().to_string(),
+            format!("{}/{}", request.namespace, request.pod),
+            target.join(" "),
+            stream.backend.to_string(),
+            short_duration(stream.age_seconds),
+            short_duration(stream.idle_seconds),
+        ];
+        let bytes = [stream.bytes_from_client, stream.bytes_to_client].map(|bytes| OverviewCell::Figure(bytes as f64));
+        OverviewRow { cells: texts.iter().map(|each| text(each)).chain(bytes).collect(), remark: None }
+    };
+    OverviewTable {
+        title: counted(streams.len() as u64, "open stream"),
+        columns: vec!["id", "kind", "who", "from", "pod", "target", "backend", "age", "idle", "bytes in", "bytes out"],
+        rows: streams.iter().map(row).collect(),
+        note: None,
     }
 }
 

@@ -1,6 +1,10 @@
 //! Asks the process that this one took over from, while that finishes its streams.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
 use bytes::Bytes;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
@@ -8,6 +12,7 @@ use tokio::time::timeout;
 
 use super::access::Enforcement;
 use super::control::{ControlConn, ControlRequest, LINE_TIMEOUT};
+use crate::k8s::pod_stream::PodStreamKind;
 use crate::{net, proxy};
 
 /// The control connection to the process that this one took over from, which answers for its own predecessors too.
@@ -17,6 +22,30 @@ pub(super) struct PredecessorConn {
     unanswered: usize,
     /// The rest of a request that timed out while it was written.
     unsent: Bytes,
+}
+
+/// The part of a predecessor's status that says what it and its own predecessors carry.
+#[derive(Deserialize)]
+pub(crate) struct PredecessorLoad {
+    pub pid: u32,
+    pub predecessors: Vec<u32>,
+    pub pod_streams: BTreeMap<PodStreamKind, u64>,
+    pub pools: Vec<PoolLoad>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct PoolLoad {
+    pub name: String,
+    pub backends: Vec<BackendLoad>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct BackendLoad {
+    pub address: SocketAddr,
+    pub watches: usize,
+    pub streams: usize,
+    pub tunnels: usize,
+    pub connections: usize,
 }
 
 impl PredecessorConn {

@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, Notify};
 use super::access as access_rules;
 use super::control_socket::ControlSocket;
 use super::listen_socket::{self, ListenSocket, SocketKey};
-use super::predecessor::PredecessorConn;
+use super::predecessor::{PredecessorConn, PredecessorLoad};
 use super::workers::Workers;
 use crate::config::{Config, PoolKind};
 use crate::net::Task;
@@ -43,6 +43,8 @@ pub(super) struct Process {
     pub successor: Cell<Option<u32>>,
     /// The process that this one took over from, while that finishes its streams.
     pub predecessor: Mutex<Option<PredecessorConn>>,
+    /// What that process still carries, as it last said.
+    pub predecessor_load: RefCell<Option<PredecessorLoad>>,
     config: RefCell<Arc<Config>>,
     /// One for each pool, including pools that were removed and still have streams.
     managers: RefCell<Vec<PoolManager>>,
@@ -84,6 +86,7 @@ impl Process {
             stale_certificates: Cell::new(false),
             successor: Cell::new(None),
             predecessor: Mutex::new(None),
+            predecessor_load: RefCell::new(None),
             config: RefCell::new(config),
             managers: RefCell::default(),
             ports: RefCell::default(),

@@ -14,7 +14,7 @@ use super::control_socket::ControlSocket;
 use super::handover::Inherited;
 use super::predecessor::PredecessorConn;
 use super::process::{Process, open_access_log};
-use super::{accept, access, commands, enforce, housekeeping, renewal};
+use super::{accept, access, commands, enforce, housekeeping, renewal, streams};
 use crate::config::Config;
 use crate::net::descriptors;
 use crate::telemetry::panics::critical;
@@ -52,6 +52,7 @@ pub(super) async fn start(
     spawn_local(critical("housekeeping", housekeeping::run(process.clone())));
     spawn_local(critical("renewal", renewal::follow_files(process.clone())));
     spawn_local(critical("access rules", enforce::keep_predecessor_told(process.clone())));
+    spawn_local(critical("earlier process", streams::follow_predecessor(process.clone())));
     let version = env!("CARGO_PKG_VERSION");
     tracing::info!(pid = std::process::id(), version, workers = process.workers.count(), open_files, "serving");
     Ok(process)

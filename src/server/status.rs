@@ -1,15 +1,18 @@
 //! The facts of a running process, for `/status`, the status page, `apilb status` and the gauges of `/metrics`.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::access::{self as access_rules, BlockReport};
+use super::predecessor::PredecessorLoad;
 use super::process::{Process, ProcessPhase};
 use crate::config::NameRow;
-use crate::telemetry::access;
+use crate::k8s::pod_stream::PodStreamKind;
 use crate::telemetry::clients::{self, TopReport};
 use crate::telemetry::handshakes::{self, RecentFailure};
+use crate::telemetry::{access, pod_streams};
 use crate::text::{List, printable};
 use crate::tls::{CertificateInfo, CrlInfo};
 use crate::upstream::{Backend, BackendState, DiscoveryReport, FrontProxyVerdict, Pool, WorkKind};
@@ -33,6 +36,12 @@ pub(crate) struct StatusReport {
     pub access_log_error: Option<String>,
     pub connections: usize,
     pub tasks: usize,
+    /// The earlier processes that still carry streams after a handover. Those count in `pod_streams` and in `pools`.
+    #[serde(default)]
+    pub predecessors: Vec<u32>,
+    /// How many execs, attaches and port-forwards are open.
+    #[serde(default)]
+    pub pod_streams: BTreeMap<PodStreamKind, u64>,
     pub pools: Vec<PoolReport>,
     pub listeners: Vec<ListenerReport>,
     /// All that are loaded: serving, front-proxy, probe and CA certificates.
@@ -107,7 +116,7 @@ impl StatusReport {
             addresses: bound.iter().filter(|(name, _)| *name == listener.name).map(|(_, address)| *address).collect(),
             names: listener.names(&config.pools),
         });
-        Self {
+        let mut status = Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_seconds: process.started.elapsed().as_secs(),
@@ -117,6 +126,8 @@ impl StatusReport {
             access_log_error: access::error(),
             connections: process.workers.connections(),
             tasks: process.workers.tasks() + tokio::runtime::Handle::current().metrics().num_alive_tasks(),
+            predecessors: Vec::new(),
+            pod_streams: pod_streams::open(),
             pools: process.pools().iter().map(|pool| PoolReport::of(pool)).collect(),
             listeners: listeners.collect(),
             certificates: config.certificates().iter().map(|certificate| (**certificate).clone()).collect(),
@@ -124,6 +135,23 @@ impl StatusReport {
             top: clients::report(MAX_CLIENTS),
             blocks: access_rules::reports(&config),
             revocation_lists: config.revocation_lists(),
+        };
+        process.predecessor_load.borrow().iter().for_each(|load| status.include(load));
+        status
+    }
+
+    fn include(&mut self, load: &PredecessorLoad) {
+        self.predecessors = [&[load.pid], &load.predecessors[..]].concat();
+        load.pod_streams.iter().for_each(|(kind, count)| *self.pod_streams.entry(*kind).or_default() += count);
+        for pool in &mut self.pools {
+            for theirs in load.pools.iter().filter(|theirs| theirs.name == pool.name).flat_map(|pool| &pool.backends) {
+                if let Some(ours) = pool.backends.iter_mut().find(|ours| ours.address == theirs.address) {
+                    ours.watches += theirs.watches;
+                    ours.streams += theirs.streams;
+                    ours.tunnels += theirs.tunnels;
+                    ours.connections += theirs.connections;
+                }
+            }
         }
     }
 

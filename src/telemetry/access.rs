@@ -89,6 +89,10 @@ pub(crate) enum End {
     /// A watch had to leave its backend, and no move was provably safe.
     WatchNotMoved,
     Idle,
+    /// The operator closed it.
+    Closed,
+    /// A tunnel gave way to another address at a connection limit.
+    Evicted,
     Shutdown,
 }
 

@@ -2,13 +2,14 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use tokio::time::Instant;
 
 use super::backend::{Backend, BackendId, InFlightGuard, WorkKind};
 use crate::net::{Guarded, Registered, Registration, Registry};
+use crate::telemetry::pod_streams::PodStream;
 
 pub(crate) type StreamRegistry = Registry<StreamInfo, StreamCommand>;
 pub(crate) type RegisteredStream = Arc<Registered<StreamInfo, StreamCommand>>;
@@ -34,6 +35,8 @@ pub(crate) enum CutReason {
     Silent,
     Removed,
     Shutdown,
+    /// The operator has closed this one stream.
+    Closed,
 }
 
 /// Equal for watches of the same resource.
@@ -56,6 +59,8 @@ pub(crate) struct StreamInfo {
     pub kind: WorkKind,
     pub client: Option<IpAddr>,
     pub user: Option<Arc<str>>,
+    /// Set for an exec, an attach or a port-forward.
+    pub pod_stream: OnceLock<Arc<PodStream>>,
     pub(super) topic: Topic,
     pub(super) placement: Guarded<Placement>,
 }
@@ -86,7 +91,14 @@ impl StreamInfo {
     pub(super) fn pooled(backend: &Backend) -> Self {
         let placement =
             Placement { backend: backend.id, mobility: Mobility::Never, told_to_leave: None, told_to_go: None };
-        Self { kind: WorkKind::Request, client: None, user: None, topic: Topic(0), placement: Guarded::new(placement) }
+        Self {
+            kind: WorkKind::Request,
+            client: None,
+            user: None,
+            pod_stream: OnceLock::new(),
+            topic: Topic(0),
+            placement: Guarded::new(placement),
+        }
     }
 
     pub(crate) fn backend(&self) -> BackendId {
@@ -111,6 +123,10 @@ impl StreamHandle {
         let mut placement = self.registration.info().placement.lock();
         (placement.backend, placement.told_to_go) = (in_flight.backend().id, None);
         self.in_flight = in_flight;
+    }
+
+    pub(crate) fn describe(&self, stream: Arc<PodStream>) {
+        self.registration.info().pod_stream.get_or_init(|| stream);
     }
 
     pub(crate) fn set_mobility(&self, mobility: Mobility) {

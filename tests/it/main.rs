@@ -31,6 +31,7 @@ mod logs;
 mod metrics;
 mod mocks;
 mod neighbours;
+mod pod_streams;
 mod protection;
 mod proxy_protocol;
 mod released;

@@ -1,7 +1,7 @@
 //! An exec over SPDY: its Status is the data of the stream that the client opened with `streamtype: error`.
 
-use super::{Meaning, Peek};
-use crate::k8s::spdy::{GOAWAY, HEAD, Head, HeaderReader, Kind, RST_STREAM, SYN_REPLY, SYN_STREAM};
+use super::frame::{Meaning, Peek, Ping};
+use crate::k8s::spdy::{GOAWAY, HEAD, Head, HeaderReader, Kind, PING, RST_STREAM, SYN_REPLY, SYN_STREAM};
 
 /// A SYN_STREAM's header block follows two stream ids and the priority.
 const SYN_STREAM_FIELDS: usize = 10;
@@ -23,7 +23,17 @@ impl Default for Spdy {
 }
 
 impl Spdy {
-    pub(crate) fn peek(bytes: &[u8]) -> Peek {
+    /// A client's pings have odd ids, and are answered by sending them back.
+    pub(super) fn ping(bytes: &[u8]) -> Ping {
+        let head = Head { kind: Kind::Control(PING), fin: false, length: 4 }.to_bytes();
+        match bytes.first_chunk::<{ HEAD + 4 }>() {
+            _ if !head.starts_with(&bytes[..bytes.len().min(HEAD)]) => Ping::No,
+            None => Ping::Incomplete,
+            Some(frame @ [.., id]) => Ping::Frame { length: frame.len(), pong: (id % 2 == 1).then(|| frame.to_vec()) },
+        }
+    }
+
+    pub(super) fn peek(bytes: &[u8]) -> Peek {
         match bytes.first_chunk().map(|head| Head::parse(*head)) {
             None => Peek::Incomplete,
             Some(Ok(head)) => Peek::Frame((HEAD + head.length) as u64),
@@ -32,7 +42,7 @@ impl Spdy {
     }
 
     /// Is shown a frame's start, one byte longer each time, until it has seen enough.
-    pub(crate) fn client_frame(&mut self, bytes: &[u8]) -> (Peek, Meaning) {
+    pub(super) fn client_frame(&mut self, bytes: &[u8]) -> (Peek, Meaning<'static>) {
         let Some((head, payload)) = split(bytes) else { return (Self::peek(bytes), Meaning::Other) };
         let meaning = match (head.kind, &mut *self) {
             (Kind::Control(SYN_STREAM), Self::Searching(_)) if head.length > SYN_STREAM_LIMIT => {
@@ -59,14 +69,15 @@ impl Spdy {
         (Self::peek(bytes), meaning)
     }
 
-    pub(crate) fn backend_frame(&mut self, frame: &[u8]) -> Meaning {
+    pub(super) fn backend_frame<'a>(&mut self, frame: &'a [u8]) -> Meaning<'a> {
         let Some((head, payload)) = split(frame) else { return Meaning::Other };
         let (Self::Opened(errors) | Self::Accepted(errors)) = *self else { return Meaning::Other };
         match head.kind {
-            Kind::Data { stream: id } if id == errors && head.length > 0 => Meaning::FinalStatus,
+            Kind::Data { stream: id } if id == errors && head.length > 0 => Meaning::FinalStatus(payload),
             Kind::Data { stream: id } if id == errors && head.fin => Meaning::Farewell,
             Kind::Control(RST_STREAM) if stream_id(payload) == Some(errors) => Meaning::Farewell,
             Kind::Control(GOAWAY) => Meaning::Farewell,
+            Kind::Control(PING) => Meaning::Ping,
             Kind::Control(SYN_REPLY) if stream_id(payload) == Some(errors) => {
                 *self = Self::Accepted(errors);
                 Meaning::Other

@@ -49,11 +49,25 @@ fn exec(over_spdy: bool, random: &mut fastrand::Rng) -> (Tracker, Vec<Vec<u8>>, 
         fin: false,
         block: headers.write(&[("streamtype", "error")]),
     }));
-    opening.chunks(random.usize(1..40)).for_each(|piece| tracker.client_sent(piece));
+    assert_eq!(upload(&mut tracker, &opening, random), opening);
     let reply = spdy(Frame::SynReply { stream: ERRORS, fin: false, block: Bytes::from_static(b"x") });
     assert_eq!(tracker.backend_sent(&reply).whole, reply.len());
     let frames = (0..6).map(|_| spdy(Frame::Data { stream: 1, fin: false, payload: noise(random).into() }));
     (tracker, frames.collect(), spdy(Frame::Data { stream: ERRORS, fin: false, payload: Bytes::from_static(SUCCESS) }))
+}
+
+/// What went on to the backend.
+fn upload(tracker: &mut Tracker, stream: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
+    let (mut held, mut passed) = (Vec::new(), Vec::new());
+    for piece in stream.chunks(random.usize(1..40)) {
+        held.extend(piece);
+        while let scan @ (ClientScan { passed: 1.., .. } | ClientScan { answered: 1.., .. }) =
+            tracker.client_sent(&held)
+        {
+            passed.extend(held.drain(..scan.passed + scan.answered).take(scan.passed));
+        }
+    }
+    passed
 }
 
 /// How much of the stream went on to the client.
@@ -132,4 +146,44 @@ fn a_frame_past_the_limit_is_relayed_and_nothing_is_put_inside_it() {
 fn protocols_with_no_status_on_success_are_left_alone() {
     assert!(tracker("SPDY/3.1", "x-stream-protocol-version", "v3.channel.k8s.io").is_none());
     assert!(tracker("websocket", "sec-websocket-protocol", "v4.base64.channel.k8s.io").is_none());
+}
+
+#[test]
+fn a_ping_reaches_only_a_backend_that_has_been_quiet_and_is_otherwise_answered() {
+    for seed in 0..300 {
+        let (mut random, over_spdy) = (fastrand::Rng::with_seed(seed), seed % 2 == 0);
+        let (mut tracker, output, _) = exec(over_spdy, &mut random);
+        let (ping, pong) = match over_spdy {
+            true => (spdy(Frame::Ping { id: 7 }), spdy(Frame::Ping { id: 7 })),
+            false => (vec![0x89, 0x82, 1, 2, 3, 4, b'h' ^ 1, b'i' ^ 2], websocket(0x8a, b"hi")),
+        };
+        // Input that looks like a ping is not one.
+        let input = match over_spdy {
+            true => spdy(Frame::Data { stream: 1, fin: false, payload: ping.clone().into() }),
+            false => [&[0x82, 0x88, 0, 0, 0, 0][..], &ping].concat(),
+        };
+        feed(&mut tracker, &output.concat(), &mut random);
+        let sent = [&input[..], &ping, &input].concat();
+        assert_eq!(upload(&mut tracker, &sent, &mut random), input.repeat(2), "seed {seed}");
+        assert_eq!((tracker.take_pongs(), tracker.take_activity()), (pong.clone(), true));
+
+        assert_eq!(upload(&mut tracker, &ping, &mut random), ping);
+        feed(&mut tracker, &pong, &mut random);
+        assert_eq!((tracker.take_pongs(), tracker.take_activity()), (Vec::new(), false));
+
+        tracker.set_backlogged(true);
+        assert!(upload(&mut tracker, &ping.repeat(3), &mut random).is_empty());
+        upload(&mut tracker, &ping.repeat(1000), &mut random);
+        assert!(tracker.take_pongs().len() < MAX_PONG_BYTES + pong.len());
+    }
+}
+
+#[test]
+fn the_exit_code_is_read_from_the_status() {
+    let exit_3 = br#"{"status":"Failure","details":{"causes":[{"reason":"ExitCode","message":"3"}]}}"#;
+    for (status, exit_code) in [(SUCCESS, Some(0)), (exit_3, Some(3)), (br#"{"status":"Failure"}"#, None)] {
+        let (mut tracker, ..) = exec(false, &mut fastrand::Rng::with_seed(1));
+        tracker.backend_sent(&websocket(0x82, &[&[3], status].concat()));
+        assert_eq!(tracker.ending(), Ending::Finished { exit_code });
+    }
 }

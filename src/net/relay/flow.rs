@@ -44,6 +44,7 @@ enum WriteState {
 pub(crate) trait Direction {
     fn sent(&mut self, buffer: &mut Buffer, from: usize) -> usize;
     fn ended(&mut self, buffer: &mut Buffer, from: usize);
+    fn interject(&mut self) -> Vec<u8>;
 }
 
 pub(crate) struct Up<'a, I>(pub &'a mut I);
@@ -51,12 +52,15 @@ pub(crate) struct Down<'a, I>(pub &'a mut I);
 
 impl<I: Inspector> Direction for Up<'_, I> {
     fn sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {
-        self.0.client_sent(&buffer.bytes()[from..]);
-        buffer.len()
+        self.0.client_sent(buffer, from)
     }
 
     fn ended(&mut self, _: &mut Buffer, _: usize) {
         self.0.client_ended();
+    }
+
+    fn interject(&mut self) -> Vec<u8> {
+        Vec::new()
     }
 }
 
@@ -67,6 +71,10 @@ impl<I: Inspector> Direction for Down<'_, I> {
 
     fn ended(&mut self, buffer: &mut Buffer, from: usize) {
         self.0.backend_ended(buffer, from);
+    }
+
+    fn interject(&mut self) -> Vec<u8> {
+        self.0.interject()
     }
 }
 
@@ -98,12 +106,26 @@ impl Flow {
                 Poll::Ready(Err(_)) => self.sink = WriteState::Failed,
                 Poll::Ready(Ok(())) => {}
             }
+            if self.interject(view) {
+                continue;
+            }
             if drained || self.read_ended() {
                 return self.buffer.shrink();
             }
             drained = self.poll_read(cx, from, to.plain().is_some(), view).is_pending();
         }
         cx.waker().wake_by_ref();
+    }
+
+    /// Puts the inspector's own bytes before any that it holds back. False if it has none.
+    fn interject(&mut self, view: &mut impl Direction) -> bool {
+        let own = if self.read_ended() || self.is_discarding() { Vec::new() } else { view.interject() };
+        if !own.is_empty() {
+            let all = [&own, self.buffer.bytes()].concat();
+            self.buffer.replace_tail(0, &all);
+            self.released = own.len();
+        }
+        !own.is_empty()
     }
 
     /// Ready when the source may have more at once, or has ended.
@@ -175,7 +197,8 @@ impl Flow {
             self.sink = WriteState::Unflushed;
         }
         if self.read_ended() {
-            ready!(Pin::new(to).poll_shutdown(cx))?;
+            // A peer that has closed already cannot be told of the end, and has missed nothing.
+            let _ = ready!(Pin::new(to).poll_shutdown(cx));
             self.sink = WriteState::Shut;
         } else if self.sink == WriteState::Unflushed {
             ready!(Pin::new(to).poll_flush(cx))?;
@@ -205,6 +228,10 @@ impl Flow {
     /// Stops writing. False if it had stopped already.
     pub(crate) fn discard(&mut self) -> bool {
         std::mem::replace(&mut self.sink, WriteState::Failed) != WriteState::Failed
+    }
+
+    pub(crate) fn is_backlogged(&self) -> bool {
+        self.sink == WriteState::Unflushed || self.sink == WriteState::Flushed && self.released > 0
     }
 
     pub(crate) fn is_discarding(&self) -> bool {

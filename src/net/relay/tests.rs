@@ -11,7 +11,9 @@ impl RelayStream for DuplexStream {}
 struct Units(usize);
 
 impl Inspector for Units {
-    fn client_sent(&mut self, _: &[u8]) {}
+    fn client_sent(&mut self, buffer: &mut Buffer, _: usize) -> usize {
+        buffer.len()
+    }
 
     fn backend_sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {
         buffer.len() - (buffer.len() - from) % self.0

@@ -30,8 +30,9 @@ impl AlertWatcher {
 }
 
 impl Inspector for Option<Box<AlertWatcher>> {
-    fn client_sent(&mut self, bytes: &[u8]) {
-        inspect(self, Side::Client, bytes);
+    fn client_sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {
+        inspect(self, Side::Client, &buffer.bytes()[from..]);
+        buffer.len()
     }
 
     fn backend_sent(&mut self, buffer: &mut Buffer, from: usize) -> usize {

@@ -14,7 +14,7 @@ use super::alerts::AlertWatcher;
 use crate::config::Timeouts;
 use crate::net::descriptors::CountedSocket;
 use crate::net::relay::{Relay, RelayTimeouts};
-use crate::net::{Buffer, Socket};
+use crate::net::{self, Buffer, Socket};
 use crate::proxy::downstream::ConnInfo;
 use crate::proxy::permit::{PassthroughClient, Permit, PermitHolder};
 use crate::proxy::response::{end_of_cut, end_of_relay};
@@ -56,6 +56,7 @@ pub(crate) fn start(
             log(info, None, started, 0, End::NoBackend);
             return None;
         };
+        net::limit_unsent(&backend);
         let alerts = hello.map(|hello| AlertWatcher::new(hello, info.peer, handle.backend().address));
         let timeouts = RelayTimeouts { idle: timeouts.stream_idle, half_closed: timeouts.half_closed };
         let relay = Relay::new((client, early), (backend, Buffer::default()), alerts, timeouts);

@@ -170,7 +170,11 @@ async fn a_process_takes_over_from_the_release() {
     assert_has_fields("control-rules.json", &line.receive().await);
     line.send(json!({"Ok": {"ended": 0, "warnings": [], "pending": false}})).await;
     let predecessor = async {
-        let asked = line.receive().await;
+        let mut asked = line.receive().await;
+        while asked["command"] == "status" {
+            line.send(json!({"Err": "an earlier apilb process does not know this request"})).await;
+            asked = line.receive().await;
+        }
         let asked = json!([asked["command"], asked["pool"], asked["backend"], asked["drained"]]);
         assert_eq!(asked, json!(["backend", "api", backend, true]));
         let answers = fixture::json("control-answers.json");
