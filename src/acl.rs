@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::address::{AddressFilter, ListenerFilters};
 pub use self::block::{BlockList, BlockRule, Claimant};
 use crate::tls::Revocations;
+use crate::who::Who;
 
 /// All that a process enforces. It is sent to the process before it after a handover, so fields are only ever added.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,6 +44,15 @@ impl AccessRules {
         self.commanded.rules().is_empty()
             && self.pools.values().all(|rules| *rules == PoolRules::default())
             && self.listeners.values().all(|filters| filters.admit_everybody())
+    }
+
+    /// Whether a `user:` or a `group:` rule holds for this pool.
+    pub(crate) fn name_users(&self, pool: &Arc<str>) -> bool {
+        self.block_lists(pool).any(|(_, list)| list.names_users)
+    }
+
+    pub(crate) fn name_any(&self, pool: &Arc<str>, names: &[Who]) -> bool {
+        self.block_lists(pool).any(|(_, list)| names.iter().any(|name| list.get(name).is_some()))
     }
 
     /// The lists that hold for a pool: the commanded one, with no name, and its own.

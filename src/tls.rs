@@ -40,7 +40,7 @@ use rustls::{CipherSuite, NamedGroup};
 pub use client::client_config;
 pub(crate) use client::note_certificate_request;
 pub(crate) use crl::{CrlInfo, RevocationList, Revocations};
-pub(crate) use fingerprint::fingerprints;
+pub(crate) use fingerprint::{fingerprints, raw_ecdsa_twin};
 pub(crate) use hello::MAX_HELLO_BYTES;
 pub use hello::{ClientHello, HelloOutcome, HelloParser};
 pub use info::CertificateInfo;

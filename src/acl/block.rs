@@ -30,6 +30,8 @@ pub struct BlockList {
     by_who: HashMap<Who, usize>,
     by_network: PrefixMap<IpNet, usize>,
     by_agent: PrefixMap<Vec<u8>, usize>,
+    /// It has a `user:` or a `group:` rule.
+    pub(super) names_users: bool,
 }
 
 /// All that a client is or claims to be.
@@ -97,6 +99,7 @@ impl From<Vec<BlockRule>> for BlockList {
         Self {
             by_who: rules.iter().enumerate().map(|(at, rule)| (rule.who.clone(), at)).collect(),
             by_network: networks.into_iter().collect(),
+            names_users: rules.iter().any(|rule| matches!(rule.who, Who::User(_) | Who::Group(_))),
             by_agent: agents.into_iter().collect(),
             rules,
         }

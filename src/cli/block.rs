@@ -41,8 +41,14 @@ pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Exit {
         let Enforcement { ended, warnings, .. } = client.target.call(&request)?;
         let until = until.map(|until| humantime::format_rfc3339_seconds(until).to_string());
         let line = format!("block = [{}]", toml::Value::from(who.to_string()));
+        let is_enforced = warnings.is_empty();
+        let outcome = if is_enforced {
+            format!("{who} is blocked")
+        } else {
+            format!("{who} may still get in, though its rule is set")
+        };
         let text = format!(
-            "{who} is blocked{}; ended {ended} open stream{}\n\
+            "{outcome}{}; ended {ended} open stream{}\n\
              The rule holds on this instance only, through reloads and handovers but not a restart.\n\
              To keep it, add it to the pool in each instance's file:\n  {line}",
             until.as_ref().map(|until| format!(" until {until}")).unwrap_or_default(),
@@ -51,7 +57,7 @@ pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Exit {
         client.target.warn(&warnings);
         client
             .target
-            .report(json!({ "who": who, "until": until, "ended": ended, "line": line, "warnings": warnings }), &text);
+            .report(json!({ "who": who, "until": until, "ended": ended, "enforced": is_enforced, "line": line, "warnings": warnings }), &text);
         Ok(())
     };
     run().err().unwrap_or(Exit::Success)

@@ -1,12 +1,13 @@
 //! The headers that say who a request is from: bearer tokens, and the front-proxy headers.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, LazyLock};
 
 use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::claims::decode_segment;
+use super::jwt::decode_segment;
 
 const USER: HeaderName = HeaderName::from_static("x-remote-user");
 const GROUP: HeaderName = HeaderName::from_static("x-remote-group");
@@ -100,64 +101,58 @@ impl Reserved {
     }
 }
 
-/// Whether Kubernetes' clients send this header, which no apiserver therefore takes an identity from.
+/// Whether HTTP or Kubernetes gives this header a meaning of its own, so that no apiserver takes an identity from it.
 pub fn is_standard_header(name: &HeaderName) -> bool {
-    const NAMES: [&str; 16] = [
-        "accept",
-        "accept-encoding",
-        "audit-id",
-        "cache-control",
-        "connection",
-        "expect",
-        "if-none-match",
-        "range",
-        "te",
-        "traceparent",
-        "trailer",
-        "upgrade",
-        "user-agent",
-        "x-forwarded-for",
-        "x-real-ip",
-        "x-stream-protocol-version",
-    ];
-    const PREFIXES: [&str; 4] = ["content-", "impersonate-", "kubectl-", "sec-websocket-"];
-    NAMES.contains(&name.as_str()) || PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix))
+    const NAMES: &str = "accept accept-charset accept-encoding accept-language access-control-request-headers \
+        access-control-request-method audit-id baggage cache-control connection content-encoding content-language \
+        content-length content-range content-type cookie expect if-match if-modified-since if-none-match if-range \
+        if-unmodified-since impersonate-group impersonate-uid impersonate-user kubectl-command kubectl-session origin \
+        pragma range referer sec-websocket-extensions sec-websocket-key sec-websocket-protocol sec-websocket-version te \
+        traceparent tracestate trailer upgrade user-agent x-forwarded-for x-real-ip x-stream-protocol-version";
+    static STANDARD: LazyLock<HashSet<&str>> = LazyLock::new(|| NAMES.split(' ').collect());
+    STANDARD.contains(name.as_str()) || name.as_str().starts_with("impersonate-extra-")
 }
 
-/// A token that the apiserver is certain to judge, so that the request cannot end up anonymous.
-pub fn bearer_token<'a>(headers: &'a HeaderMap, reserved: &Reserved) -> Option<Cow<'a, [u8]>> {
-    if !reserved.contains(&AUTHORIZATION) && let Some(value) = headers.get(AUTHORIZATION)
-        && let Some((scheme, token)) = value.as_bytes().split_at_checked("bearer ".len())
-        && scheme.eq_ignore_ascii_case(b"bearer ")
-        // Go trims Unicode spaces, and takes a second space for an empty token.
-        && token.first().is_some_and(u8::is_ascii_graphic)
-    {
-        return Some(token.into());
-    }
-    let websocket = headers.get(UPGRADE)?.as_bytes().eq_ignore_ascii_case(b"websocket");
-    let protocols = headers.get_all(SEC_WEBSOCKET_PROTOCOL).into_iter();
-    if !websocket || reserved.contains(&SEC_WEBSOCKET_PROTOCOL) {
-        return None;
-    }
-    protocols
-        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
-        .filter_map(|protocol| protocol.trim_ascii().strip_prefix(TOKEN_PROTOCOL))
-        .find(|token| token.first().is_some_and(u8::is_ascii_graphic))
-        .map(|encoded| decode_segment(encoded).map_or(encoded.into(), Cow::Owned))
+/// The tokens that the apiserver is certain to judge, so that the request cannot end up anonymous. It tries the
+/// header's, and when that fails the subprotocol's.
+pub fn judged_tokens<'a>(headers: &'a HeaderMap, reserved: &Reserved) -> [Option<Cow<'a, [u8]>>; 2] {
+    let is_websocket = headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
+    let reads_protocols = is_websocket && !reserved.contains(&SEC_WEBSOCKET_PROTOCOL);
+    [
+        header_token(headers).filter(|_| !reserved.contains(&AUTHORIZATION)),
+        if reads_protocols { protocol_token(headers) } else { None },
+    ]
 }
 
-/// Each token that the apiserver might accept. It tries the subprotocol's when the header's fails, and refuses a
-/// request with several of those.
-pub fn possible_tokens(headers: &HeaderMap) -> impl Iterator<Item = Vec<u8>> {
-    let in_header = headers.get(AUTHORIZATION).and_then(|value| {
-        let text = String::from_utf8_lossy(value.as_bytes());
-        Some(text.trim().split(' ').nth(1)?.into())
-    });
-    let in_protocols = headers.get_all(SEC_WEBSOCKET_PROTOCOL).into_iter().find_map(|line| {
-        let line = String::from_utf8_lossy(line.as_bytes());
-        decode_segment(line.split(',').find_map(|protocol| protocol.trim().as_bytes().strip_prefix(TOKEN_PROTOCOL))?)
-    });
-    in_header.into_iter().chain(in_protocols)
+/// Each token that the apiserver might accept.
+pub fn possible_tokens(headers: &HeaderMap) -> impl Iterator<Item = Cow<'_, [u8]>> {
+    header_token(headers).into_iter().chain(protocol_token(headers))
+}
+
+/// The second word, if the first is `Bearer` (`bearertoken.Authenticator`).
+fn header_token(headers: &HeaderMap) -> Option<Cow<'_, [u8]>> {
+    let (scheme, rest) = trim_space(headers.get(AUTHORIZATION)?.as_bytes()).split_at_checked("bearer ".len())?;
+    let token = &rest[..memchr::memchr(b' ', rest).unwrap_or(rest.len())];
+    (scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty()).then_some(token.into())
+}
+
+/// The first one, since the apiserver refuses several (`websocket.ProtocolAuthenticator`).
+fn protocol_token(headers: &HeaderMap) -> Option<Cow<'_, [u8]>> {
+    let lines = headers.get_all(SEC_WEBSOCKET_PROTOCOL).into_iter();
+    let mut protocols = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    let encoded = protocols.find_map(|protocol| trim_space(protocol).strip_prefix(TOKEN_PROTOCOL))?;
+    (!encoded.is_empty()).then(|| decode_segment(encoded).map_or(encoded.into(), Cow::Owned))
+}
+
+/// Go's `strings.TrimSpace`: Unicode's spaces, off text that need not be UTF-8.
+fn trim_space(text: &[u8]) -> &[u8] {
+    if [text.first(), text.last()].into_iter().flatten().all(u8::is_ascii_graphic) {
+        return text;
+    }
+    let start = text.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let text = &text[start.len() - start.trim_start().len()..];
+    let end = text.utf8_chunks().last().filter(|chunk| chunk.invalid().is_empty()).map_or("", |chunk| chunk.valid());
+    &text[..text.len() - (end.len() - end.trim_end().len())]
 }
 
 #[cfg(test)]
@@ -168,7 +163,7 @@ mod tests {
         let field = |&(name, value): &(&'static str, &str)| {
             (HeaderName::from_static(name), HeaderValue::from_bytes(value.as_bytes()).unwrap())
         };
-        bearer_token(&fields.iter().map(field).collect(), &Reserved::new([])).is_some()
+        judged_tokens(&fields.iter().map(field).collect(), &Reserved::new([])) != [None, None]
     }
 
     #[test]
@@ -178,6 +173,16 @@ mod tests {
         }
         assert!(!has_token(&[("authorization", "Basic eDp5"), ("authorization", "Bearer x")]));
         assert!(has_token(&[("authorization", "bEARER x")]));
+    }
+
+    #[test]
+    fn a_token_is_the_second_word_between_any_spaces() {
+        for (value, token) in
+            [(&b"\xc2\xa0bearer a\tb\xc2\xa0"[..], &b"a\tb"[..]), (b"Bearer a b", b"a"), (b"Bearer \xa0", b"\xa0")]
+        {
+            let headers = HeaderMap::from_iter([(AUTHORIZATION, HeaderValue::from_bytes(value).unwrap())]);
+            assert_eq!(header_token(&headers).unwrap(), token);
+        }
     }
 
     #[test]

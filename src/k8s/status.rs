@@ -1,10 +1,23 @@
 //! Status objects: the form in which Kubernetes clients expect an error.
 
-use http::StatusCode;
+use http::{Method, Response, StatusCode};
 use serde_json::json;
 
 /// The answers that this file recognises are no longer, even with a conversion webhook's error quoted.
 pub(crate) const MAX_NOT_HERE_BYTES: usize = 8192;
+
+/// Whether Priority and Fairness has seen the request, which it does after authentication and after a shutdown's refusals.
+pub(crate) fn has_passed_flow_control<B>(response: &Response<B>) -> bool {
+    response.headers().contains_key("x-kubernetes-pf-flowschema-uid")
+}
+
+/// Whether the apiserver must have authenticated a request to give this answer. Go's server answers `OPTIONS *` itself,
+/// and the CORS filter a preflight, before that. Most errors can come from before it too.
+pub(crate) fn has_passed_authentication<B>(method: &Method, response: &Response<B>) -> bool {
+    let status = response.status();
+    let is_success = status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS;
+    method != Method::OPTIONS && (is_success || has_passed_flow_control(response))
+}
 
 /// Whether this is one of the two answers that a stopping apiserver gives in place of handling a request: the 429 with
 /// `--shutdown-send-retry-after`, and the 503 without.

@@ -42,9 +42,9 @@ pub(crate) trait BodySource {
     }
 }
 
-/// A body that a peer sends us.
+/// A body that a peer sends us, or one of our own.
 pub(crate) enum InboundBody {
-    Empty,
+    Whole(Bytes),
     Http1(hyper::body::Incoming),
     Http2(h2::RecvStream, Option<Box<Backlog>>),
 }
@@ -68,18 +68,19 @@ impl Backlog {
 
 impl InboundBody {
     pub(crate) fn http1(body: hyper::body::Incoming) -> Self {
-        if body.is_end_stream() { Self::Empty } else { Self::Http1(body) }
+        if body.is_end_stream() { Self::Whole(Bytes::new()) } else { Self::Http1(body) }
     }
 
     pub(crate) fn http2(stream: h2::RecvStream) -> Self {
-        if stream.is_end_stream() { Self::Empty } else { Self::Http2(stream, None) }
+        if stream.is_end_stream() { Self::Whole(Bytes::new()) } else { Self::Http2(stream, None) }
     }
 }
 
 impl BodySource for InboundBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
         Poll::Ready(match self {
-            Self::Empty => Ok(Chunk::End),
+            Self::Whole(bytes) if bytes.is_empty() => Ok(Chunk::End),
+            Self::Whole(bytes) => Ok(Chunk::Data(std::mem::take(bytes))),
             Self::Http1(body) => match ready!(Pin::new(body).poll_frame(cx)).transpose().map_err(|_| Cut)? {
                 Some(frame) => Ok(frame.into_data().map(Chunk::Data).unwrap_or_else(|frame| {
                     frame.into_trailers().map_or(Chunk::End, |trailers| Chunk::Trailers(trailers.into()))
@@ -108,7 +109,7 @@ impl BodySource for InboundBody {
 
     fn is_end(&self) -> bool {
         match self {
-            Self::Empty => true,
+            Self::Whole(bytes) => bytes.is_empty(),
             Self::Http1(body) => body.is_end_stream(),
             Self::Http2(stream, backlog) => {
                 backlog.as_ref().is_none_or(|held| held.data.is_empty() && !held.cut) && stream.is_end_stream()

@@ -100,7 +100,7 @@ impl RequestContext {
         Self::with(self.conn.clone(), Method::GET, info, initiator, span, identity)
     }
 
-    fn with(
+    pub(crate) fn with(
         conn: Rc<DownstreamConn>,
         method: Method,
         info: RequestInfo,
@@ -227,7 +227,12 @@ impl RequestContext {
 
     /// Whom it is charged to.
     pub(crate) fn who(&self) -> Who {
-        self.identity.borrow().as_ref().unwrap_or(&Identity::Anonymous).who(&self.conn.pool, self.conn.info.peer.ip())
+        self.identity.borrow().as_ref().unwrap_or(&Identity::Anonymous).who(self.conn.info.peer.ip())
+    }
+
+    /// The name that RBAC and the audit log use. A token's can come a moment after its first response has begun.
+    pub(crate) fn user_name(&self) -> Option<Arc<str>> {
+        Some(self.identity.borrow().as_ref()?.user_info()?.name.clone())
     }
 
     /// Ready once a new access rule denies its client. Whoever waits for this request's sake must poll this too.
@@ -241,23 +246,19 @@ impl RequestContext {
 
     /// Lists a long-lived request on its backend, under its client's name.
     pub(crate) fn register_stream(&self, in_flight: InFlightGuard) -> StreamHandle {
-        let user = self.identity.borrow().as_ref().and_then(Identity::user).map(|user| user.name.clone());
         let topic = Topic::of(self.info.group(), self.info.resource());
-        StreamHandle::new(in_flight, self.conn.info.peer.ip(), user, topic)
+        StreamHandle::new(in_flight, self.conn.info.peer.ip(), self.user_name(), topic)
     }
 
     fn write_access_log(&self) {
         let (conn, info, identity) = (&self.conn.info, &self.info, self.identity.borrow());
-        let who = self.who();
-        let user = match (identity.as_ref().and_then(Identity::user), &who) {
-            (Some(user), _) => Some(&*user.name),
-            (None, Who::User(proven)) => Some(&**proven),
-            (None, _) => None,
-        };
+        let user = self.user_name();
+        let who = if user.is_some() { self.who() } else { Who::at(conn.peer.ip()) };
         let request = access::Request {
             who: who.to_string(),
-            user,
+            user: user.as_deref(),
             certificate: self.conn.certificate_names().first().map(ToString::to_string),
+            token: identity.as_ref().and_then(Identity::token_name).map(|name| name.to_string()),
             user_agent: self.user_agent.get().map(|agent| &**agent),
             audit_id: self.audit_id.get().map(|id| &**id),
             waited: self.waited.get(),

@@ -59,7 +59,7 @@ pub(crate) struct RuleHits {
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct HitClient {
-    /// The name that its certificate or token claims.
+    /// Absent unless the apiserver's name for it is known.
     pub who: Option<String>,
     pub address: IpAddr,
 }

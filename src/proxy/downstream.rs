@@ -16,7 +16,7 @@ use tracing::Span;
 
 use super::buffer_budget::ConnBuffers;
 use super::client_cert::{ChainCheck, ClientCert};
-use super::identity::{Identity, Presented, TokenInfo};
+use super::identity::{Identity, Presented, Token};
 use super::listener::{ListenerState, Routing};
 use super::saved_headers::SavedHeaders;
 use crate::config::{self, Mode};
@@ -75,7 +75,7 @@ pub(crate) struct DownstreamConn {
     /// A leaky bucket of cancellations, as the time at which it will be empty.
     cancels_drained: Cell<Instant>,
     /// A client usually sends one token, so its claims are read once.
-    latest_token: RefCell<Option<Rc<TokenInfo>>>,
+    latest_token: RefCell<Option<Rc<Token>>>,
     latest_presented: RefCell<Option<Rc<Presented>>>,
     certificate_names: OnceCell<Vec<Who>>,
     /// The revision of the access rules that `revocation` was found under.
@@ -94,8 +94,6 @@ pub(crate) struct Binding {
     pub routing: Arc<Routing>,
     pub config: Arc<config::PoolConfig>,
     pub reserved: Reserved,
-    /// False while no apiserver has told us which headers it takes an identity from.
-    pub knows_identity_headers: bool,
     pub certificate: ClientCert,
     pub address: HeaderValue,
     /// Whether this peer's X-Forwarded-For is believed.
@@ -174,8 +172,7 @@ impl DownstreamConn {
         self.had_user.update(|had| had || matches!(certificate, ClientCert::Valid(_)));
         let stripped = config.front_proxy.iter().flat_map(|front_proxy| &front_proxy.strip_headers);
         Binding {
-            reserved: Reserved::new(stripped.chain(trust.identity_headers.iter().flatten())),
-            knows_identity_headers: trust.identity_headers.is_some(),
+            reserved: Reserved::new(stripped.chain(&trust.identity_headers)),
             certificate,
             address: HeaderValue::try_from(peer.ip().to_string()).unwrap_or(HeaderValue::from_static("")),
             is_trusted_proxy: routing.listener.forwarded_for_from.iter().any(|network| network.contains(&peer.ip())),
@@ -186,11 +183,11 @@ impl DownstreamConn {
         }
     }
 
-    pub(crate) fn token_info(&self, token: &[u8]) -> Rc<TokenInfo> {
+    pub(crate) fn token(&self, token: &[u8]) -> Rc<Token> {
         let (hash, mut latest) = (self.pool.tokens.hash(token), self.latest_token.borrow_mut());
         match &*latest {
             Some(info) if info.hash == hash => info.clone(),
-            _ => latest.insert(Rc::new(TokenInfo::new(token, hash))).clone(),
+            _ => latest.insert(Rc::new(Token::new(token, hash, &self.pool.tokens))).clone(),
         }
     }
 
@@ -199,7 +196,7 @@ impl DownstreamConn {
         let agent = &agent[..agent.len().min(MAX_AGENT_BYTES)];
         let other_tokens = match identity {
             Identity::Token(_) if !headers.contains_key(SEC_WEBSOCKET_PROTOCOL) => Vec::new(),
-            _ => possible_tokens(headers).map(|token| self.token_info(&token)).collect(),
+            _ => possible_tokens(headers).map(|token| self.token(&token)).collect(),
         };
         let is_same = |latest: &Presented| {
             let [ours, theirs] =

@@ -1,121 +1,159 @@
-//! Who a request is from, as far as apilb can tell.
+//! Who a request is from, as far as the apiserver has shown.
 
 use std::cell::RefCell;
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
 
 use super::denial::Denial;
-use crate::k8s::claims::{Claims, as_issued};
 use crate::k8s::identity::User;
+use crate::k8s::jwt::{Claims, Jwt};
+use crate::k8s::review::UserInfo;
 use crate::telemetry::access::Auth;
-use crate::upstream::{Pool, TokenHash};
+use crate::tls;
+use crate::upstream::{Standing, TokenHash, TokenRecord, Tokens};
 use crate::who::{AUTHENTICATED, NODES, Who};
 
 #[derive(Clone)]
 pub(crate) enum Identity {
     Anonymous,
-    Token(Rc<TokenInfo>),
+    /// The one token that the apiserver will judge, spelt as it was issued.
+    Token(Rc<Token>),
+    /// Two tokens, or one in a spelling that no issuer writes. Its answer proves nothing of any token.
+    UnclearToken,
     Certificate(Rc<CertificateUser>),
 }
 
 /// What is kept of a bearer token, which is never the token itself.
-pub(crate) struct TokenInfo {
+pub(crate) struct Token {
+    /// Of the token as it was sent.
     pub hash: TokenHash,
-    by_hash: Who,
-    claims: Option<Claims>,
+    /// Of the token as it was issued.
+    pub record: Arc<TokenRecord>,
+    /// The `token:` names of each form that it can have been issued in. The first is that of the bytes that were sent.
+    fingerprints: Vec<Who>,
+    claims: Claims,
 }
 
 pub(crate) struct CertificateUser {
     pub user: User,
-    who: Who,
-    groups: Vec<Who>,
+    info: Arc<UserInfo>,
 }
 
 /// What a request shows of its client, beside its connection. Requests that show the same share one of these.
 pub(crate) struct Presented {
     pub identity: Identity,
     /// Tokens that the apiserver might take, if not the identity's.
-    pub other_tokens: Vec<Rc<TokenInfo>>,
+    pub other_tokens: Vec<Rc<Token>>,
     /// The start of its User-Agent.
     pub agent: Vec<u8>,
     pub verdict: RefCell<Option<AccessVerdict>>,
 }
 
-/// What the access rules last said, and under which revisions: their own, and the listener's.
+/// What the access rules last said, and under which revisions: theirs with the names', and the listener's.
 pub(crate) type AccessVerdict = ((u64, u64), Result<(), Denial>);
 
-impl TokenInfo {
-    pub(crate) fn new(token: &[u8], hash: TokenHash) -> Self {
-        let issued = as_issued(token);
-        let by_hash = Who::Token(digest(&SHA256, &issued).as_ref().first_chunk().copied().unwrap_or_default());
-        Self { hash, by_hash, claims: Claims::of(token) }
+impl Token {
+    pub(crate) fn new(sent: &[u8], hash: TokenHash, tokens: &Tokens) -> Self {
+        let fingerprint =
+            |form: &[u8]| Who::Token(digest(&SHA256, form).as_ref().first_chunk().copied().unwrap_or_default());
+        let (mut fingerprints, mut claims, mut issued_hash) = (vec![fingerprint(sent)], Claims::default(), hash);
+        if let Some(mut jwt) = Jwt::parse(sent) {
+            let issued = jwt.compact();
+            if issued != sent {
+                issued_hash = tokens.hash(&issued);
+                fingerprints.push(fingerprint(&issued));
+            }
+            claims = jwt.claims();
+            if let Some(twin) = tls::raw_ecdsa_twin(&jwt.signature) {
+                jwt.signature = twin;
+                fingerprints.push(fingerprint(&jwt.compact()));
+            }
+        }
+        Self { hash, record: tokens.record(issued_hash, claims.service_account()), fingerprints, claims }
     }
 
-    /// Its name, which is only a claim until an apiserver has accepted it.
-    fn who(&self) -> Who {
-        self.claims.as_ref().map_or_else(|| self.by_hash.clone(), |claims| Who::User(claims.user.clone()))
+    pub(crate) fn is_as_issued(&self) -> bool {
+        self.hash == self.record.hash
     }
 
+    pub(crate) fn is_accepted(&self) -> bool {
+        self.record.standing() == Standing::Accepted
+    }
+
+    /// Claims count here, since a client can only get itself refused by making them up.
     fn names(&self) -> impl Iterator<Item = Who> {
-        let groups = self.claims.iter().flat_map(Claims::groups).map(|group| Who::Group(group.into()));
-        [self.who(), self.by_hash.clone()].into_iter().chain(groups)
+        let claimed_groups = self.claims.groups().map(|group| Who::Group(group.into()));
+        let claimed = self.claims.user.clone().map(Who::User).into_iter().chain(claimed_groups);
+        let shown = self.record.user().map(|user| names_of(&user)).unwrap_or_default();
+        shown.into_iter().chain(claimed).chain(self.fingerprints.iter().cloned())
     }
 }
 
 impl CertificateUser {
-    /// All nodes count as one client, as a DaemonSet's pods do.
     pub(crate) fn new(user: User, groups: &[String]) -> Self {
-        let is_node = groups.iter().any(|group| group == NODES);
-        let who = if is_node { Who::Group(NODES.into()) } else { Who::User(user.name.clone()) };
-        Self { who, user, groups: groups.iter().map(|group| Who::Group(group.as_str().into())).collect() }
+        let groups = Some(groups.iter().map(|group| group.as_str().into()).collect());
+        Self { info: Arc::new(UserInfo { name: user.name.clone(), groups }), user }
     }
 }
 
+pub(crate) fn names_of(user: &UserInfo) -> Vec<Who> {
+    let groups = user.groups.iter().flatten().cloned().map(Who::Group);
+    std::iter::once(Who::User(user.name.clone())).chain(groups).collect()
+}
+
 impl Identity {
-    /// Whom the request is charged to. Anybody can make up a token's claims, so they count only once an apiserver has
-    /// accepted the token.
-    pub(crate) fn who(&self, pool: &Pool, address: IpAddr) -> Who {
+    /// The user that RBAC and the audit log see, where that is known.
+    pub(crate) fn user_info(&self) -> Option<Arc<UserInfo>> {
         match self {
-            Self::Certificate(user) => user.who.clone(),
-            Self::Token(token) if pool.tokens.contains(token.hash) => token.who(),
-            Self::Token(_) | Self::Anonymous => Who::at(address),
+            Self::Certificate(certificate) => Some(certificate.info.clone()),
+            Self::Token(token) if token.is_accepted() => token.record.user(),
+            Self::Token(_) | Self::UnclearToken | Self::Anonymous => None,
         }
     }
 
-    /// For saying whom a rule has refused, where a token has had no chance to be proved.
-    pub(crate) fn claimed_name(&self) -> Option<Who> {
-        match self {
-            Self::Certificate(certificate) => Some(Who::User(certificate.user.name.clone())),
-            Self::Token(token) => Some(token.who()),
-            Self::Anonymous => None,
+    /// Whom the request is charged to. All nodes count as one client, as a DaemonSet's pods do.
+    pub(crate) fn who(&self, address: IpAddr) -> Who {
+        match self.user_info() {
+            Some(user) if user.is_in(NODES) => Who::Group(NODES.into()),
+            Some(user) => Who::User(user.name.clone()),
+            None => self.token_name().unwrap_or_else(|| Who::at(address)),
         }
     }
 
-    pub(crate) fn is_node(&self) -> bool {
-        matches!(self, Self::Certificate(certificate) if matches!(certificate.who, Who::Group(_)))
+    /// The `token:` name of a token that an apiserver has accepted.
+    pub(crate) fn token_name(&self) -> Option<Who> {
+        self.token().filter(|token| token.is_accepted()).and_then(|token| token.fingerprints.first().cloned())
     }
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Certificate(ours), Self::Certificate(theirs)) => Rc::ptr_eq(ours, theirs),
-            _ => self.user().or(other.user()).is_none() && self.token() == other.token(),
+            (Self::Token(ours), Self::Token(theirs)) => Rc::ptr_eq(ours, theirs),
+            _ => matches!((self, other), (Self::Anonymous, Self::Anonymous) | (Self::UnclearToken, Self::UnclearToken)),
         }
     }
 
+    /// The user of a certificate, as the front-proxy headers carry it.
     pub(crate) fn user(&self) -> Option<&User> {
         if let Self::Certificate(certificate) = self { Some(&certificate.user) } else { None }
     }
 
-    pub(crate) fn token(&self) -> Option<TokenHash> {
-        if let Self::Token(token) = self { Some(token.hash) } else { None }
+    pub(crate) fn token(&self) -> Option<&Rc<Token>> {
+        if let Self::Token(token) = self { Some(token) } else { None }
+    }
+
+    /// Whether it has a token that no apiserver has accepted yet, or since refusing it.
+    pub(crate) fn has_unproven_token(&self) -> bool {
+        self.token().is_some_and(|token| !token.is_accepted())
     }
 
     pub(crate) fn auth(&self) -> Auth {
         match self {
             Self::Anonymous => Auth::Anonymous,
-            Self::Token(_) => Auth::Token,
+            Self::Token(_) | Self::UnclearToken => Auth::Token,
             Self::Certificate(_) => Auth::Certificate,
         }
     }
@@ -124,13 +162,10 @@ impl Identity {
 impl Presented {
     /// The users, groups and tokens that a rule may name it by.
     pub(crate) fn names(&self) -> Vec<Who> {
-        let mut names: Vec<_> = self.other_tokens.iter().flat_map(|token| token.names()).collect();
-        match &self.identity {
-            Identity::Certificate(certificate) => {
-                names.extend(self.identity.claimed_name().into_iter().chain(certificate.groups.iter().cloned()));
-            }
-            Identity::Token(token) => names.extend(token.names()),
-            Identity::Anonymous => {}
+        let tokens = self.identity.token().into_iter().chain(&self.other_tokens);
+        let mut names: Vec<_> = tokens.flat_map(|token| token.names()).collect();
+        if let Identity::Certificate(certificate) = &self.identity {
+            names.extend(names_of(&certificate.info));
         }
         if !names.is_empty() {
             names.push(Who::Group(AUTHENTICATED.into()));

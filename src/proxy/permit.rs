@@ -22,7 +22,9 @@ use super::downstream::{ConnInfo, DownstreamConn};
 use super::identity::Presented;
 use super::listener::ListenerState;
 use crate::acl::{AccessRules, BlockList, Claimant};
+use crate::k8s::review::UserInfo;
 use crate::net::Guarded;
+use crate::who::{NODES, Who};
 
 /// A review lets other tasks run after this many permits.
 const REVIEW_BATCH: usize = 512;
@@ -30,6 +32,8 @@ const REVIEW_BATCH: usize = 512;
 static RULES: LazyLock<ArcSwap<AccessRules>> = LazyLock::new(ArcSwap::default);
 /// Rises after each change of `RULES`.
 static RULES_REVISION: AtomicU64 = AtomicU64::new(0);
+/// Rises when a token has got a name that a rule has too.
+static NAMES_REVISION: AtomicU64 = AtomicU64::new(0);
 static REVIEWERS: Guarded<Vec<mpsc::UnboundedSender<Review>>> = Guarded::new(Vec::new());
 
 thread_local! {
@@ -92,6 +96,12 @@ pub(crate) fn review_permits() -> impl Future<Output = usize> {
     review_on_each_worker(None)
 }
 
+/// For a name that a rule has, and that an apiserver has just given to a token: ends what that token has open.
+pub(crate) fn review_for_new_name() {
+    NAMES_REVISION.fetch_add(1, SeqCst);
+    drop(review_permits());
+}
+
 /// How many open requests of nodes a list would end.
 pub(crate) fn count_node_requests_hit(list: BlockList) -> impl Future<Output = usize> {
     review_on_each_worker(Some(Arc::new(list)))
@@ -130,7 +140,7 @@ fn review(key: usize, trial: Option<&BlockList>) -> Option<()> {
         permits.get(key).filter(|state| state.withdrawn.is_none()).map(|state| state.holder.clone())
     })?;
     if let Some(list) = trial {
-        let is_node = matches!(&holder, PermitHolder::Request(_, presented) if presented.identity.is_node());
+        let is_node = holder.user().is_some_and(|user| user.is_in(NODES));
         return (is_node && list.find(&holder.claimant(), SystemTime::now()).is_some()).then_some(());
     }
     let denial = holder.judge().err()?;
@@ -153,7 +163,7 @@ impl PermitHolder {
     /// A connection's requests mostly present the same, so the rules are looked up once for them all.
     pub(crate) fn judge(&self) -> Result<(), Denial> {
         let Self::Request(conn, presented) = self else { return self.look_up() };
-        let revisions = (rules_revision(), conn.listener().revision());
+        let revisions = (rules_revision() + NAMES_REVISION.load(SeqCst), conn.listener().revision());
         let mut verdict = presented.verdict.borrow_mut();
         match &*verdict {
             Some((known, result)) if *known == revisions && !result.as_ref().is_err_and(Denial::has_lapsed) => {
@@ -165,11 +175,15 @@ impl PermitHolder {
 
     pub(crate) fn report(&self, denial: &Denial, effect: DenialEffect) {
         let (ConnInfo { peer, listener, sni, .. }, ..) = self.connection();
-        let who = if let Self::Request(_, presented) = self { presented.identity.claimed_name() } else { None };
+        let who = self.user().map(|user| Who::User(user.name.clone()));
         denial.report(effect, *peer, listener, sni.as_deref(), who);
     }
 
-    fn look_up(&self) -> Result<(), Denial> {
+    fn user(&self) -> Option<Arc<UserInfo>> {
+        if let Self::Request(_, presented) = self { presented.identity.user_info() } else { None }
+    }
+
+    pub(crate) fn look_up(&self) -> Result<(), Denial> {
         let (revision, rules) = (rules_revision(), RULES.load());
         let (info, listener, pool) = self.connection();
         let filters = rules.listeners.get(&listener.routing().listener.name);

@@ -8,6 +8,7 @@ mod forward;
 mod identify;
 mod limit;
 mod meter;
+mod name;
 mod not_here;
 mod protect;
 mod retry;
@@ -28,6 +29,10 @@ async fn serve(mut call: Box<Call>) -> Outcome {
     validate::normalize(&mut call)?;
     let call = &*call;
     let mut auth = AuthContext::of(call)?;
+    if block::needs_name(call, &auth) {
+        Box::pin(name::wait(call, Pipeline)).await;
+        auth = AuthContext::of(call)?;
+    }
     block::check(call, &auth)?;
     let _turn = limit::wait_for_turn(call, &mut auth).await?;
     let mut attempts = Attempts::default();
@@ -37,6 +42,7 @@ async fn serve(mut call: Box<Call>) -> Outcome {
             Some(placed) => {
                 attempts.note_start(call, placed.backend());
                 let answer = forward::attempt(call, &auth, placed).await;
+                name::note_answer(call, &auth, answer.forwarded(), Pipeline);
                 attempts.judge(call, &auth, answer, Pipeline).await
             }
             None => Box::pin(attempts.without_backend(call)).await,

@@ -96,12 +96,6 @@ pub(crate) async fn block(config: &Config, rule: BlockRule, force: bool) -> Resu
     {
         warnings.push("a passthrough name leads to the same pool, and there this rule cannot see the client".into());
     }
-    if let Who::Group(_) = who {
-        warnings.push(
-            "a token shows its groups only if it is a service account's or has a groups claim; other members are not blocked"
-                .into(),
-        );
-    }
     Ok(warnings)
 }
 

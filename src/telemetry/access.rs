@@ -38,12 +38,14 @@ pub(crate) struct Entry<'a> {
 
 #[derive(Serialize)]
 pub(crate) struct Request<'a> {
-    /// Whom it was charged to.
+    /// Whom it was charged to, or its address where that has no name.
     pub who: String,
-    /// A certificate's, or the one that a proven token claims.
+    /// As RBAC and the audit log name it.
     pub user: Option<&'a str>,
     /// As `cert:SHA256`.
     pub certificate: Option<String>,
+    /// As `token:HASH`, once an apiserver has accepted it.
+    pub token: Option<String>,
     pub user_agent: Option<&'a str>,
     /// The apiserver's name for the request, in its own audit log.
     pub audit_id: Option<&'a str>,

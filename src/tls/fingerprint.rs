@@ -43,18 +43,27 @@ fn issued_forms(der: &[u8]) -> Option<Vec<Vec<u8>>> {
 /// `None` unless it is an ECDSA signature whose s is below `order`.
 fn twin(signature: &[u8], order: &str) -> Option<Vec<u8>> {
     let EcdsaSignature { r, s } = asn1::parse_single(signature).ok()?;
-    // With a zero in front, which DER needs before a high bit.
+    let negated = negated(s.as_bytes(), order)?;
+    let minimal = (0..negated.len()).find_map(|start| BigUint::new(&negated[start..]))?;
+    asn1::write_single(&EcdsaSignature { r, s: minimal }).ok()
+}
+
+/// The twin of a signature that is r and s side by side, as in a JWT. `None` unless its length is an ECDSA signature's.
+pub(crate) fn raw_ecdsa_twin(signature: &[u8]) -> Option<Vec<u8>> {
+    let order = CURVE_ORDERS.iter().find(|order| order.len() == signature.len())?;
+    let (r, s) = signature.split_at(signature.len() / 2);
+    Some([r, &negated(s, order)?[1..]].concat())
+}
+
+/// `order - s`, with a zero in front, which DER needs before a high bit. `None` if that is negative.
+fn negated(s: &[u8], order: &str) -> Option<Vec<u8>> {
     let order = (0..order.len()).step_by(2).map(|at| u8::from_str_radix(&order[at..at + 2], 16).ok());
     let mut difference: Vec<u8> = std::iter::once(Some(0)).chain(order).collect::<Option<_>>()?;
-    let (mut digits, mut borrow) = (s.as_bytes().iter().rev(), false);
+    let (mut digits, mut borrow) = (s.iter().rev(), false);
     for byte in difference.iter_mut().rev() {
         (*byte, borrow) = byte.borrowing_sub(digits.next().copied().unwrap_or(0), borrow);
     }
-    if borrow || digits.next().is_some() {
-        return None;
-    }
-    let minimal = (0..difference.len()).find_map(|start| BigUint::new(&difference[start..]))?;
-    asn1::write_single(&EcdsaSignature { r, s: minimal }).ok()
+    (!borrow && digits.next().is_none()).then_some(difference)
 }
 
 #[cfg(test)]

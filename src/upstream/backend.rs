@@ -108,8 +108,12 @@ pub(crate) struct BackendStatus {
     pub verdict: FrontProxyVerdict,
     /// Present only for a process that has passed the front-proxy check.
     pub(super) sentinel: Option<Arc<RestartSentinel>>,
-    /// Rises with each sign of a restart, so that a check that began before one is not applied after it.
-    pub(super) verdict_epoch: u64,
+    /// The pool's `Trust` lists every header from which this process takes an identity.
+    pub knows_identity_headers: bool,
+    /// Rises with each sign of a restart, so that what was asked before one is not believed after it.
+    pub(super) epoch: u64,
+    /// When the latest such sign came.
+    pub(super) restart_sign: Option<Instant>,
 }
 
 /// What a backend is given to do. Each kind is counted by itself.
@@ -151,7 +155,9 @@ impl Backend {
             wants_trial: false,
             verdict: FrontProxyVerdict::Pending,
             sentinel: None,
-            verdict_epoch: 0,
+            knows_identity_headers: false,
+            epoch: 0,
+            restart_sign: None,
         };
         Self {
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
@@ -187,8 +193,10 @@ impl Backend {
         self.status.load().api_version()
     }
 
-    pub(crate) fn accepts_front_proxy(&self) -> bool {
-        self.status.load().verdict == FrontProxyVerdict::Accepted
+    /// `None` unless it has passed the front-proxy check. Then whether we know all of its identity headers.
+    pub(crate) fn front_proxy(&self) -> Option<bool> {
+        let status = self.status.load();
+        (status.verdict == FrontProxyVerdict::Accepted).then_some(status.knows_identity_headers)
     }
 
     pub(crate) fn open(&self, kind: WorkKind) -> usize {
@@ -291,12 +299,12 @@ impl BackendStatus {
 
     pub(super) fn discard_verdict(&mut self) {
         self.suspend_verdict();
-        self.sentinel = None;
+        (self.sentinel, self.knows_identity_headers, self.restart_sign) = (None, false, Some(Instant::now()));
     }
 
     /// For a backend that has gone silent. A host that lost power closes no connection, so the sentinel proves nothing.
     pub(super) fn suspend_verdict(&mut self) {
-        self.verdict_epoch += 1;
+        self.epoch += 1;
         self.verdict = FrontProxyVerdict::Pending;
     }
 

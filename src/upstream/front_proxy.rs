@@ -16,6 +16,7 @@ use self::schedule::{CheckSchedule, Finding, Situation};
 use super::backend::{Backend, BackendState, FrontProxyVerdict};
 use super::pool::Pool;
 use super::session::ProbeTarget;
+use super::timing::CONFIG_MAP_LAG;
 use super::trust::ClientCas;
 
 pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
@@ -25,17 +26,18 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
         let (settings, before) = (Arc::clone(&pool.settings()), backend.status());
         let mut pause = schedule::ROUTINE_INTERVAL;
         if settings.carries_certificate_users() {
+            let is_settled = before.restart_sign.is_none_or(|sign| sign.elapsed() >= CONFIG_MAP_LAG);
             let result = check(&settings, &target, schedule::optional_step_timeout(&before.verdict)).await;
             let situation = Situation {
-                epoch: before.verdict_epoch,
-                is_outdated: backend.status().verdict_epoch != before.verdict_epoch,
+                epoch: before.epoch,
+                is_outdated: backend.status().epoch != before.epoch,
                 keeps_users_out: before.verdict == FrontProxyVerdict::Pending && before.is_in_service(),
                 knows_trust: pool.trust().client_cas != ClientCas::Unread,
             };
             let step = schedule.next(result.as_ref().ok().map(Finding::of), situation);
-            pause = step.pause;
+            pause = if is_settled { step.pause } else { step.pause.min(CONFIG_MAP_LAG) };
             match result {
-                Ok(result) if step.apply => apply(&pool, &backend, result, situation.epoch),
+                Ok(result) if step.apply => apply(&pool, &backend, result, situation.epoch, is_settled),
                 Ok(_) => {}
                 Err(error) if step.warn => {
                     let message = "certificate users cannot use this backend: its front-proxy check gets no verdict";
@@ -53,9 +55,15 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
     }
 }
 
-fn apply(pool: &Pool, backend: &Backend, result: CheckResult, epoch: u64) {
+/// `is_settled` says that the process had had time to write its flags to the ConfigMap when the check began.
+fn apply(pool: &Pool, backend: &Backend, result: CheckResult, epoch: u64, is_settled: bool) {
     // A starting apiserver refuses much that it allows a second later.
     let has_started = backend.probed() == BackendState::Ready;
+    let knows_headers = match result.config_map {
+        ConfigMapRead::Read(_) => Some(is_settled),
+        ConfigMapRead::Forbidden => Some(false),
+        ConfigMapRead::Unanswered => None,
+    };
     // Before the verdict, so that no user gets through on less than we know.
     match result.config_map {
         ConfigMapRead::Read(trust) => pool.set_trust(trust),
@@ -75,7 +83,7 @@ fn apply(pool: &Pool, backend: &Backend, result: CheckResult, epoch: u64) {
         Proof::Refused { why, .. } => FrontProxyVerdict::Refused(why),
     };
     pool.update(backend, |status| {
-        if status.verdict_epoch != epoch {
+        if status.epoch != epoch {
             return;
         }
         if let FrontProxyVerdict::Refused(why) = &verdict
@@ -83,6 +91,7 @@ fn apply(pool: &Pool, backend: &Backend, result: CheckResult, epoch: u64) {
         {
             tracing::error!(pool = &*pool.name, backend = %backend.address, "certificate users cannot use this backend: {why}");
         }
+        status.knows_identity_headers = knows_headers.unwrap_or(status.knows_identity_headers);
         (status.verdict, status.sentinel) = (verdict, result.sentinel.map(Arc::new));
     });
 }

@@ -61,6 +61,7 @@ pub(crate) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
             (status.probed, status.reason) = (update.state, update.reason.into());
             status.probed_at = Instant::now();
             if update.is_new_process {
+                status.version.take_if(|_| status.process_since.is_some());
                 status.process_since = Some(Instant::now());
             }
             match update.verdict {

@@ -17,7 +17,7 @@ use super::resolve::Addresses;
 use super::search_budget::SearchBudget;
 use super::settings::PoolSettings;
 use super::stream::RegisteredStream;
-use super::tokens::ProvenTokens;
+use super::tokens::Tokens;
 use super::trust::Trust;
 use crate::config::{self, HostPort, Timeouts};
 use crate::net::{Guarded, Published};
@@ -32,7 +32,7 @@ const SAME_START: Duration = Duration::from_secs(1);
 
 pub(crate) struct Pool {
     pub name: Arc<str>,
-    pub tokens: ProvenTokens,
+    pub tokens: Tokens,
     pub searches: Guarded<SearchBudget>,
     /// The CA that discovered addresses were last verified against.
     pub(super) discovery_roots: Guarded<Option<Arc<Roots>>>,
@@ -108,7 +108,7 @@ impl Pool {
     pub(crate) fn new(config: Arc<config::PoolConfig>, timeouts: Timeouts) -> Self {
         Self {
             name: config.name.clone(),
-            tokens: ProvenTokens::new(),
+            tokens: Tokens::default(),
             searches: Guarded::default(),
             discovery_roots: Guarded::default(),
             responses: ResponseMetrics::default(),
@@ -264,7 +264,7 @@ impl Pool {
         });
         let mut status = backend.status.edit();
         let (state, probed, verdict) = (status.state(), status.probed, status.verdict.clone());
-        let process = status.process_since;
+        let process = (status.process_since, status.epoch);
         change(&mut status);
         if status.probed != probed {
             status.since = Instant::now();
@@ -279,7 +279,8 @@ impl Pool {
                 tracing::warn!(pool, backend = %backend.address, state = now, reason, "backend state");
             }
         }
-        if (status.state(), status.probed, &status.verdict, status.process_since) != (state, probed, &verdict, process)
+        if (status.state(), status.probed, &status.verdict, (status.process_since, status.epoch))
+            != (state, probed, &verdict, process)
         {
             drop(status);
             self.changed.notify_waiters();

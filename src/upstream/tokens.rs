@@ -1,59 +1,240 @@
-//! Which bearer tokens have worked lately.
+//! What a pool's apiservers have shown of each bearer token: whether they accept it, and whose it is.
 //!
-//! One 401 makes an apiserver close the HTTP/2 connection that it came on, so only these tokens share connections.
-//! The set grants nothing: the apiserver still judges each request.
+//! One 401 makes an apiserver close the HTTP/2 connection that it came on, so only accepted tokens share connections.
+//! Nothing here grants anything: the apiserver still judges each request.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::time::Instant;
 
-const PAGES: usize = 128;
-const SETS_PER_PAGE: usize = 128;
-const WAYS: usize = 4;
+use quick_cache::unsync::Cache;
+use tokio::sync::{Notify, Semaphore};
 
-type Set = [AtomicU64; WAYS];
+use super::timing::{NAME_LIFETIME, REVIEW_RETRY};
+use crate::k8s::review::UserInfo;
+use crate::net::{Guarded, Published};
+use crate::pacing::Backoff;
 
-/// A token's hash under the table's secret key. Never 0, which marks a free entry.
+const MAX_ACCEPTED: usize = 65_536;
+/// Anybody can make these up, so they have a cache of their own.
+const MAX_UNPROVEN: usize = 4096;
+const CONCURRENT_REVIEWS: usize = 8;
+/// Nobody waits for an accepted token's review, so many can queue. Requests do wait for an unproven token's.
+const MAX_QUEUED_ACCEPTED: usize = 4096;
+const MAX_QUEUED_UNPROVEN: usize = 64;
+
+/// A token's hash under the table's secret key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TokenHash(u64);
 
-/// A set-associative cache with random eviction.
-pub(crate) struct ProvenTokens {
+pub(crate) struct Tokens {
     key: RandomState,
-    /// Each is allocated on first use, since most clusters have few tokens.
-    pages: Box<[OnceLock<Box<[Set]>>]>,
+    table: Guarded<Table>,
+    accepted_reviews: ReviewQueue,
+    unproven_reviews: ReviewQueue,
+    /// Told when a review has ended.
+    pub reviewed: Notify,
 }
 
-impl ProvenTokens {
-    pub(crate) fn new() -> Self {
-        Self { key: RandomState::new(), pages: (0..PAGES).map(|_| OnceLock::new()).collect() }
-    }
+struct Table {
+    accepted: Cache<TokenHash, Arc<TokenRecord>>,
+    unproven: Cache<TokenHash, Arc<TokenRecord>>,
+    /// The issuers of this cluster's service accounts: a review has agreed with the claims of a token from each.
+    issuers: HashSet<u64>,
+}
 
+/// Limits reviews, so that made-up or rotating tokens cannot multiply the load.
+pub(crate) struct ReviewQueue {
+    pub places: Arc<Semaphore>,
+    pub turns: Semaphore,
+}
+
+/// Shared by all who use the token, and kept by them when the table forgets it.
+pub(crate) struct TokenRecord {
+    pub hash: TokenHash,
+    /// The service account that the token claims to be, with the hash of its issuer.
+    account: Option<(u64, Arc<UserInfo>)>,
+    state: Published<TokenState>,
+}
+
+#[derive(Clone)]
+struct TokenState {
+    standing: Standing,
+    /// It outlasts a 401, since a rule must still find the streams that the token has opened.
+    user: Option<Arc<UserInfo>>,
+    review: Review,
+    retries: Backoff,
+}
+
+/// What the latest answer showed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Unproven,
+    Accepted,
+    Refused,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Review {
+    Wanted,
+    Running,
+    /// Until then no other is made.
+    Done(Instant),
+    /// The token is named by its claims.
+    Needless,
+}
+
+impl Default for Tokens {
+    fn default() -> Self {
+        let queue =
+            |places| ReviewQueue { places: Semaphore::new(places).into(), turns: Semaphore::new(CONCURRENT_REVIEWS) };
+        let table =
+            Table { accepted: Cache::new(MAX_ACCEPTED), unproven: Cache::new(MAX_UNPROVEN), issuers: HashSet::new() };
+        Self {
+            key: RandomState::new(),
+            table: Guarded::new(table),
+            accepted_reviews: queue(MAX_QUEUED_ACCEPTED),
+            unproven_reviews: queue(MAX_QUEUED_UNPROVEN),
+            reviewed: Notify::new(),
+        }
+    }
+}
+
+impl Tokens {
     pub(crate) fn hash(&self, token: &[u8]) -> TokenHash {
-        TokenHash(self.key.hash_one(token).max(1))
+        TokenHash(self.key.hash_one(token))
     }
 
-    pub(crate) fn contains(&self, TokenHash(hash): TokenHash) -> bool {
-        self.set(hash).iter().any(|entry| entry.load(Relaxed) == hash)
+    /// `account` is the service account that the token claims to be, with its issuer.
+    pub(crate) fn record(&self, hash: TokenHash, account: Option<(&str, UserInfo)>) -> Arc<TokenRecord> {
+        let account = account.map(|(issuer, user)| (self.key.hash_one(issuer), Arc::new(user)));
+        let mut table = self.table.lock();
+        if let Some(known) = table.accepted.get(&hash).or_else(|| table.unproven.get(&hash)) {
+            return known.clone();
+        }
+        let state =
+            TokenState { standing: Standing::Unproven, user: None, review: Review::Wanted, retries: REVIEW_RETRY };
+        let record = Arc::new(TokenRecord { hash, account, state: Published::new(state) });
+        record.name_by_claims(&table.issuers);
+        table.unproven.insert(hash, record.clone());
+        record
     }
 
-    pub(crate) fn insert(&self, token @ TokenHash(hash): TokenHash) {
-        if !self.contains(token) {
-            let set = self.set(hash);
-            let free = set.iter().find(|entry| entry.load(Relaxed) == 0);
-            free.unwrap_or(&set[fastrand::usize(..WAYS)]).store(hash, Relaxed);
+    /// Only for an answer that had to authenticate the token.
+    pub(crate) fn note_accepted(&self, record: &Arc<TokenRecord>) {
+        if record.standing() == Standing::Accepted {
+            return;
+        }
+        let mut table = self.table.lock();
+        table.unproven.remove(&record.hash);
+        table.accepted.insert(record.hash, record.clone());
+        record.name_by_claims(&table.issuers);
+        let mut state = record.state.edit();
+        if state.standing == Standing::Refused && state.user.is_none() && state.review != Review::Running {
+            state.review = Review::Wanted;
+        }
+        state.standing = Standing::Accepted;
+    }
+
+    pub(crate) fn review_queue(&self, is_accepted: bool) -> &ReviewQueue {
+        if is_accepted { &self.accepted_reviews } else { &self.unproven_reviews }
+    }
+
+    /// Ends what `begin_review` began. Returns when the next review is due, if this one has left something unknown.
+    pub(crate) fn end_review(&self, record: &TokenRecord, found: Option<UserInfo>, now: Instant) -> Option<Instant> {
+        if let (Some(found), Some((issuer, claimed))) = (&found, &record.account)
+            && found.name == claimed.name
+            && let mut table = self.table.lock()
+            && table.issuers.insert(*issuer)
+        {
+            let records = table.accepted.iter().chain(table.unproven.iter());
+            records.for_each(|(_, other)| other.name_by_claims(&table.issuers));
+        }
+        let mut state = record.state.edit();
+        let is_whole = found.as_ref().is_some_and(|found| found.groups.is_some());
+        let mut retry = None;
+        if state.review == Review::Running {
+            // A name alone does not replace the groups of an earlier review.
+            let is_news =
+                |found: &UserInfo| is_whole || state.user.as_ref().is_none_or(|known| known.name != found.name);
+            state.user = found.filter(is_news).map(Arc::new).or(state.user.take());
+            retry = (!is_whole).then(|| now + state.retries.next_pause());
+            state.review = Review::Done(retry.unwrap_or(now + NAME_LIFETIME));
+        }
+        drop(state);
+        self.reviewed.notify_waiters();
+        retry
+    }
+
+    /// How many accepted tokens are in use, or were lately, with no name; and how many with no groups.
+    #[cfg_attr(not(test), expect(dead_code))]
+    pub(crate) fn unnamed(&self, now: Instant) -> Unnamed {
+        let mut unnamed = Unnamed::default();
+        for (_, record) in self.table.lock().accepted.iter() {
+            let state = record.state.load();
+            let is_recent = matches!(state.review, Review::Done(due) if now < due + NAME_LIFETIME);
+            if state.standing == Standing::Accepted && is_recent || Arc::strong_count(record) > 1 {
+                unnamed.without_name += usize::from(state.user.is_none());
+                unnamed.without_groups += usize::from(state.user.as_ref().is_none_or(|user| user.groups.is_none()));
+            }
+        }
+        unnamed
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Unnamed {
+    pub without_name: usize,
+    /// Includes those without a name.
+    pub without_groups: usize,
+}
+
+impl TokenRecord {
+    pub(crate) fn standing(&self) -> Standing {
+        self.state.load().standing
+    }
+
+    pub(crate) fn note_refused(&self) {
+        if self.standing() != Standing::Refused {
+            self.state.edit().standing = Standing::Refused;
         }
     }
 
-    pub(crate) fn remove(&self, TokenHash(hash): TokenHash) {
-        for entry in self.set(hash) {
-            let _ = entry.compare_exchange(hash, 0, Relaxed, Relaxed);
-        }
+    /// Whom the apiserver takes the token for, if it accepts it. Enough to refuse a request by, not to credit one.
+    pub(crate) fn user(&self) -> Option<Arc<UserInfo>> {
+        self.state.load().user.clone()
     }
 
-    fn set(&self, hash: u64) -> &Set {
-        let page = &self.pages[hash as usize / SETS_PER_PAGE % PAGES];
-        &page.get_or_init(|| (0..SETS_PER_PAGE).map(|_| Set::default()).collect())[hash as usize % SETS_PER_PAGE]
+    pub(crate) fn wants_review(&self, now: Instant) -> bool {
+        self.state.load().review.is_due(now)
+    }
+
+    /// False if no review is due. True must be followed by `Tokens::end_review`.
+    pub(crate) fn begin_review(&self, now: Instant) -> bool {
+        let mut state = self.state.edit();
+        let is_due = state.review.is_due(now);
+        if is_due {
+            state.review = Review::Running;
+        }
+        is_due
+    }
+
+    pub(crate) fn is_in_review(&self) -> bool {
+        self.state.load().review == Review::Running
+    }
+
+    fn name_by_claims(&self, issuers: &HashSet<u64>) {
+        if let Some((_, claimed)) = self.account.as_ref().filter(|(issuer, _)| issuers.contains(issuer)) {
+            let mut state = self.state.edit();
+            (state.user, state.review) = (Some(claimed.clone()), Review::Needless);
+        }
+    }
+}
+
+impl Review {
+    fn is_due(self, now: Instant) -> bool {
+        self == Self::Wanted || matches!(self, Self::Done(due) if due <= now)
     }
 }
 
@@ -61,12 +242,54 @@ impl ProvenTokens {
 mod tests {
     use super::*;
 
+    fn user(name: &str) -> UserInfo {
+        UserInfo { name: name.into(), groups: Some(Vec::new()) }
+    }
+
+    fn account(tokens: &Tokens, issuer: &str, name: &str) -> Arc<TokenRecord> {
+        tokens.record(tokens.hash(format!("{issuer}{name}").as_bytes()), Some((issuer, user(name))))
+    }
+
     #[test]
-    fn it_has_room_for_a_large_clusters_tokens() {
-        let tokens = ProvenTokens::new();
-        let all = || (1..=(PAGES * SETS_PER_PAGE * WAYS) as u64).map(TokenHash);
-        all().for_each(|token| tokens.insert(token));
-        tokens.remove(TokenHash(700));
-        assert_eq!(Vec::from_iter(all().filter(|token| !tokens.contains(*token))), [TokenHash(700)]);
+    fn one_review_that_agrees_names_all_of_an_issuers_accounts_and_one_that_does_not_names_none() {
+        let (tokens, now) = (Tokens::default(), Instant::now());
+        let earlier = ["ours", "theirs"].map(|issuer| account(&tokens, issuer, "earlier"));
+        for (issuer, found) in [("ours", "first"), ("theirs", "prefix:first")] {
+            let first = account(&tokens, issuer, "first");
+            assert!(first.begin_review(now) && !first.begin_review(now));
+            tokens.end_review(&first, Some(user(found)), now);
+            assert_eq!(&*first.user().unwrap().name, found);
+        }
+        let later = ["ours", "theirs"].map(|issuer| account(&tokens, issuer, "later"));
+        for [ours, theirs] in [earlier, later] {
+            assert_eq!([&ours, &theirs].map(|record| record.user().is_some()), [true, false]);
+            assert_eq!([&ours, &theirs].map(|record| record.wants_review(now)), [false, true]);
+        }
+    }
+
+    #[test]
+    fn made_up_tokens_do_not_evict_accepted_ones() {
+        let tokens = Tokens::default();
+        let record = |number: usize| tokens.record(tokens.hash(&number.to_ne_bytes()), None);
+        (0..20_000).for_each(|number| tokens.note_accepted(&record(number)));
+        (20_000..100_000).for_each(|number| drop((record(number), record(number))));
+        assert!((0..20_000).all(|number| record(number).standing() == Standing::Accepted));
+    }
+
+    #[test]
+    fn a_failed_review_keeps_what_was_known_and_is_counted_until_one_succeeds() {
+        let (tokens, mut now) = (Tokens::default(), Instant::now());
+        let record = tokens.record(tokens.hash(b"opaque"), None);
+        tokens.note_accepted(&record);
+        let name_alone = || Some(UserInfo { groups: None, ..user("carol") });
+        for (found, counts) in
+            [(None, (1, 1)), (name_alone(), (0, 1)), (Some(user("carol")), (0, 0)), (name_alone(), (0, 0))]
+        {
+            assert!(record.begin_review(now));
+            let due = tokens.end_review(&record, found, now).unwrap_or(now + NAME_LIFETIME);
+            let Unnamed { without_name, without_groups } = tokens.unnamed(now);
+            assert_eq!(((without_name, without_groups), record.wants_review(now)), (counts, false));
+            now = due;
+        }
     }
 }

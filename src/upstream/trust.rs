@@ -8,9 +8,9 @@ use crate::tls::Roots;
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Trust {
-    /// The headers that name a user; a trailing `*` makes a prefix. `None` until an apiserver has answered our read:
-    /// any header could then be one.
-    pub identity_headers: Option<Vec<String>>,
+    /// The headers that name a user; a trailing `*` makes a prefix. `BackendStatus::knows_identity_headers` says whether
+    /// a backend can have others.
+    pub identity_headers: Vec<String>,
     pub client_cas: ClientCas,
 }
 
@@ -40,19 +40,16 @@ impl Trust {
         // The list can hold certificates that only Go reads. No chain of ours ends in one, so they are left out.
         let bundle = data.get("client-ca-file").and_then(Value::as_str);
         let roots = bundle.map(|pem| Arc::new(Roots::parse_usable(pem).0));
-        Some(Self { identity_headers: Some(headers), client_cas: roots.map_or(ClientCas::None, ClientCas::Some) })
+        Some(Self { identity_headers: headers, client_cas: roots.map_or(ClientCas::None, ClientCas::Some) })
     }
 
     /// What is left when RBAC forbids the read. Headers that were listed stay stripped, but an old list of CAs would
     /// refuse each new one for ever.
     pub(super) fn forbidden(&self) -> Self {
-        Self {
-            identity_headers: Some(self.identity_headers.clone().unwrap_or_default()),
-            client_cas: ClientCas::Unread,
-        }
+        Self { client_cas: ClientCas::Unread, ..self.clone() }
     }
 
     pub(super) fn lists_header(&self, name: &str) -> bool {
-        self.identity_headers.iter().flatten().any(|listed| listed.trim().eq_ignore_ascii_case(name))
+        self.identity_headers.iter().any(|listed| listed.trim().eq_ignore_ascii_case(name))
     }
 }

@@ -23,7 +23,7 @@ use crate::pacing::Backoff;
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// After no answer.
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), ROUTINE_INTERVAL);
-/// A new process is asked at once. This is for one that the probes could not tell from the last.
+/// A backend is asked at each sign of a restart. This is for a restart that left none.
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
@@ -31,19 +31,22 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
     let mut retry = RETRY;
     loop {
         pool.wait_until(|| backend.probed() == BackendState::Ready).await;
-        let (settings, process) = (Arc::clone(&pool.settings()), backend.status().process_since);
+        let (settings, epoch) = (Arc::clone(&pool.settings()), backend.status().epoch);
         let pause = match read(&settings, &target).await {
             VersionRead::Read(version) => {
                 tracing::debug!(backend = %backend.address, %version, "backend version");
                 backend.status.edit().version = Some(version);
                 ROUTINE_INTERVAL
             }
-            VersionRead::Absent => ROUTINE_INTERVAL,
+            VersionRead::Absent => {
+                backend.status.edit().version = None;
+                ROUTINE_INTERVAL
+            }
             VersionRead::Unanswered => retry.next_pause(),
         };
         drop(settings);
-        if timeout(pause, pool.wait_until(|| backend.status.load().process_since != process)).await.is_ok() {
-            (backend.status.edit().version, retry) = (None, RETRY);
+        if timeout(pause, pool.wait_until(|| backend.status.load().epoch != epoch)).await.is_ok() {
+            retry = RETRY;
         }
     }
 }

@@ -37,12 +37,11 @@ async fn a_line_leads_to_the_audit_log_and_to_the_credential() {
     let der = rig.backends.seen("pods")[0].values("x-remote-extra-authentication.kubernetes.io%2fcredential-id");
     assert_eq!(line["certificate"], der[0].replace("X509SHA256=", "cert:"));
 
-    let claims = json!({"sub": "system:serviceaccount:a:b", "kubernetes.io": {}}).to_string();
-    let token = format!("e30.{}.c2ln", base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(claims));
-    let client = rig.dial().token(&token).h2().await;
+    let client = rig.dial().token("token-bob").h2().await;
     let refused = ask(&client, "secrets", 401).await;
     assert_eq!(json!([refused["who"], refused["user"]]), json!(["address:127.0.0.1/32", null]));
-    assert_eq!(ask(&client, "leases", 201).await["user"], "system:serviceaccount:a:b");
+    let accepted = ask(&client, "leases", 201).await;
+    assert_eq!(json!([refused["token"], accepted["token"]]), json!([null, crate::block::token_rule("token-bob")]));
 }
 
 #[tokio::test]
@@ -118,11 +117,11 @@ async fn no_token_is_logged_or_shown_wherever_it_travelled() {
     const SECRET: &str = "s3cr3t-0123456789";
     let encoded = base64::prelude::BASE64_URL_SAFE_NO_PAD.encode(SECRET);
     let plan = Rig::with(1).set("log.access", true).set("log.level", "debug").set("limits.header_bytes", 16384);
-    plan.files.write("token", format!("token-{SECRET}"));
+    plan.files.write("token", format!("token-user.{SECRET}"));
     let rig = plan.set("pools.api.health.token_file", "token").start().await;
     let calls = || {
         [
-            Call::get("/api").token(&format!("token-{SECRET}")),
+            Call::get("/api").token(&format!("token-user.{SECRET}")),
             Call::get("/api").token(SECRET),
             Call::get("/api").header("authorization", format!("Basic {encoded}")),
             Call::get("/api").header("proxy-authorization", SECRET).header("cookie", format!("session={SECRET}")),

@@ -57,7 +57,7 @@ pub async fn status_for(dial: &Dial) -> u16 {
     dial.h1().await.get("/api").await.status.as_u16()
 }
 
-async fn block(rig: &Rig, who: &str) -> Value {
+pub async fn block(rig: &Rig, who: &str) -> Value {
     serde_json::from_str(&rig.control(&["block", who, "--json"]).await.success().stdout).unwrap()
 }
 
@@ -65,11 +65,11 @@ fn user(rig: &Rig, name: &str) -> Dial {
     rig.dial().cert(&Spec::user(name).issue())
 }
 
-fn jwt(claims: Value) -> String {
+pub fn jwt(claims: Value) -> String {
     format!("eyJ9.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()))
 }
 
-fn token_rule(token: &str) -> String {
+pub fn token_rule(token: &str) -> String {
     format!("token:{}", &credential_id(token.as_bytes())["X509SHA256=".len()..][..16])
 }
 

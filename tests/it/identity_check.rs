@@ -172,21 +172,47 @@ async fn every_header_that_the_config_map_lists_is_stripped_from_the_first_reque
 }
 
 #[tokio::test]
-async fn a_config_map_that_is_forbidden_at_first_has_its_headers_stripped_within_seconds() {
+async fn only_standard_headers_pass_while_the_config_map_is_forbidden() {
     let rig = Rig::with(1).behave(|backend| backend.config_map = None).start().await;
-    rig.logged(&["strip_headers"]).await;
-    // Past the check that a backend gets for becoming ready.
-    pause(1500).await;
+    rig.logged(&["rolebinding"]).await;
     let client = alice(&rig).await;
-    let is_stripped = async || {
-        client.send(Call::get("/mine").header("x-sso-user", "forged")).await.backend();
-        !rig.backends.last("/mine").headers.contains_key("x-sso-user")
+    let names = ["x-sso-user", "content-user", "x-other", "impersonate-extra-scopes", "cookie"];
+    let passed = async || {
+        client.send(names.iter().fold(Call::get("/mine"), |call, name| call.header(name, "sent"))).await.backend();
+        let headers = rig.backends.last("/mine").headers;
+        Vec::from_iter(names.into_iter().filter(|name| headers.contains_key(*name)))
     };
-    assert!(!is_stripped().await);
+    assert_eq!(passed().await, names[3..]);
+    rig.logged(&["x-sso-user", "was dropped"]).await;
     let mut data = Behaviour::default().config_map.unwrap();
-    data["requestheader-username-headers"] = json!(r#"["X-Sso-User","X-Remote-User"]"#);
+    data["requestheader-username-headers"] = json!(r#"["X-Sso-User","Content-User","X-Remote-User"]"#);
     rig.backends[0].behave(|backend| backend.config_map = Some(data));
-    until("the header to be stripped", is_stripped).await;
+    until("the harmless header to pass", async || passed().await == names[2..]).await;
+
+    // The role binding has gone, so the next process may trust any header.
+    rig.backends[0].behave(|backend| backend.config_map = None);
+    rig.backends[0].start();
+    assert_eq!(passed().await, names[3..]);
+}
+
+#[tokio::test]
+async fn a_restarted_apiserver_gets_no_unknown_header_before_it_has_written_the_config_map() {
+    let rig = Rig::with(1).start().await;
+    let client = alice(&rig).await;
+    let passes = async |name: &str| {
+        client.send(Call::get("/mine").header(name, "sent")).await.backend();
+        rig.backends.last("/mine").headers.contains_key(name)
+    };
+    assert!(passes("x-sso-user").await);
+    let restarted = std::time::Instant::now();
+    rig.backends[0].start();
+    // A busy machine can take longer than the wait that is tested.
+    assert!(!passes("x-sso-user").await || restarted.elapsed().as_secs() >= 3);
+    rig.backends[0].behave(|backend| {
+        backend.config_map.as_mut().unwrap()["requestheader-username-headers"] =
+            json!(r#"["X-Sso-User","X-Remote-User"]"#);
+    });
+    until("the new list", async || passes("x-other").await && !passes("x-sso-user").await).await;
 }
 
 #[tokio::test]
@@ -202,12 +228,12 @@ async fn a_ca_that_the_apiserver_does_not_trust_is_not_trusted_here() {
 }
 
 #[tokio::test]
-async fn an_unreadable_config_map_is_one_warning_that_names_both_fixes() {
+async fn an_unreadable_config_map_is_one_warning_that_names_the_fix() {
     let rig = Rig::with(3).behave(|backend| backend.config_map = None).start().await;
     let client = alice(&rig).await;
     until("each backend to be used", async || !rig.spread(&client, 6).await.contains(&0)).await;
-    rig.logged(&["strip_headers", "system:apilb"]).await;
-    let warnings = rig.records(&["strip_headers"]);
+    rig.logged(&["cannot read the ConfigMap", "system:apilb"]).await;
+    let warnings = rig.records(&["cannot read the ConfigMap"]);
     assert_eq!(warnings.len(), 1, "{warnings:#?}");
     assert!(warnings[0].to_string().to_lowercase().contains("rolebinding"));
 }

@@ -127,7 +127,7 @@ async fn a_new_token_waits_under_its_own_name_and_a_made_up_one_not_at_all() {
     let _running = [rig.backends.held().await, rig.backends.held().await];
     assert_eq!(rig.dial().token(&format!("made-up.{claims}.x")).h2().await.get(LARGE).await.status, 401);
     let _waiting = send(&Arc::new(rig.dial().token(&format!("token-real.{claims}.x")).h2().await), LARGE, 1);
-    assert_eq!(rig.logged(&["is holding"]).await["who"], "user:idp#agent");
+    assert_eq!(rig.logged(&["is holding"]).await["who"], "user:real");
 }
 
 #[tokio::test]

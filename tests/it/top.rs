@@ -1,6 +1,5 @@
 //! `apilb top` names who causes the load, and the status page shows the same.
 
-use base64::Engine;
 use serde_json::{Value, json};
 
 use crate::support::exec::{assert_exec_echoes, echoing_exec};
@@ -72,16 +71,14 @@ async fn open_streams_show_with_their_bytes_until_they_close() {
 #[tokio::test]
 async fn a_token_goes_by_its_address_until_an_apiserver_accepts_it() {
     let rig = Rig::with(1).start().await;
-    let claims = json!({"sub": "system:serviceaccount:a:b", "kubernetes.io": {}}).to_string();
-    let token = format!("e30.{}.c2ln", base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(claims));
-    let client = rig.dial().token(&token).h2().await;
+    let client = rig.dial().token("token-bob").h2().await;
     let answer = async {
         let mut held = rig.backends.held().await;
         first(&rig, "the address", |client| client["who"] == "address:127.0.0.1/32").await;
         held.stream(&[])
     };
     let _open = tokio::join!(client.open(Call::get("/api/v1/namespaces/a/pods/b").hold()), answer);
-    first(&rig, "the user", |client| client["who"] == "user:system:serviceaccount:a:b").await;
+    first(&rig, "the user", |client| client["who"] == "user:bob").await;
 }
 
 #[tokio::test]

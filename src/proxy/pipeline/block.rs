@@ -11,12 +11,24 @@ use super::call::{Call, Outcome};
 use super::identify::AuthContext;
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::denial::{Denial, DenialEffect};
-use crate::proxy::permit::PermitHolder;
+use crate::proxy::permit::{PermitHolder, rules_in_force};
 use crate::proxy::refusal::Refusal;
 
-pub(super) fn check(Call { head, context, .. }: &Call, auth: &AuthContext) -> Result<(), Refusal> {
-    let conn = &context.conn;
-    let holder = PermitHolder::Request(conn.clone(), conn.presented(&auth.identity, &head.headers));
+/// Whether the rules let the request pass so far, and a `user:` or `group:` rule could yet refuse it by its token's name.
+pub(super) fn needs_name(call: &Call, auth: &AuthContext) -> bool {
+    let is_named = auth.identity.token().map_or(auth.key.certified, |token| token.record.user().is_some());
+    !is_named
+        && matches!(call.context.initiator, Initiator::Client)
+        && rules_in_force().name_users(&call.context.conn.pool.name)
+        && holder(call, auth).look_up().is_ok()
+}
+
+fn holder(Call { head, context, .. }: &Call, auth: &AuthContext) -> PermitHolder {
+    PermitHolder::Request(context.conn.clone(), context.conn.presented(&auth.identity, &head.headers))
+}
+
+pub(super) fn check(call @ Call { head, context, .. }: &Call, auth: &AuthContext) -> Result<(), Refusal> {
+    let (conn, holder) = (&context.conn, holder(call, auth));
     // apilb's own request lives under the permit of the client's.
     if let Initiator::Proxy { .. } = context.initiator {
         return holder.judge().map_err(Refusal::Denied);

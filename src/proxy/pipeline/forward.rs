@@ -42,6 +42,12 @@ pub(super) enum Answer {
     Failed(Arc<Backend>, Failure),
 }
 
+impl Answer {
+    pub(super) fn forwarded(&self) -> Option<&Forwarded> {
+        if let Self::Served(forwarded) | Self::NotHere(_, forwarded) = self { Some(forwarded) } else { None }
+    }
+}
+
 pub(super) async fn attempt(call: &Call, auth: &AuthContext, placed: Placed) -> Answer {
     let backend = placed.backend();
     let (class, is_timed) = (call.context.info.class, call.context.is_timed());
@@ -81,14 +87,16 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         None => Box::pin(connection::open(pool, backend, auth.key)).await?,
     };
     // The verdict is read first. A check stores the apiserver's trust before it, so a new verdict shows a stale binding.
-    if auth.key.certified && !backend.accepts_front_proxy() || !conn.is_current(&auth.binding) {
+    let knows_identity_headers =
+        if auth.key.certified { backend.front_proxy().ok_or(Failure::NotTaken)? } else { true };
+    if !conn.is_current(&auth.binding) {
         return Err(Failure::NotTaken);
     }
     let given_up = checkout.until_given_up(pool, backend);
     let sent = {
         let mut request = Request::new(call.body.reader());
         (*request.method_mut(), *request.uri_mut()) = (call.head.method.clone(), call.head.uri.clone());
-        *request.headers_mut() = auth.upstream_headers(&call.head.headers);
+        *request.headers_mut() = auth.upstream_headers(&call.head.headers, !knows_identity_headers);
         checkout.send(request)
     };
     let response = tokio::select! {
@@ -102,13 +110,11 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         failure => failure,
     })?;
     tracing::debug!(backend = %backend.address, status = response.status().as_u16(), "backend answered");
-    match (response.status(), auth.identity.token()) {
-        (StatusCode::SWITCHING_PROTOCOLS, _) if info.class != Class::Upgrade => {
+    match response.status() {
+        StatusCode::SWITCHING_PROTOCOLS if info.class != Class::Upgrade => {
             return Err(Failure::Broken("it answered 101 to a request for no upgrade".into()));
         }
-        (status, Some(token)) if status.is_success() => pool.tokens.insert(token),
-        (StatusCode::UNAUTHORIZED, Some(token)) => pool.tokens.remove(token),
-        (StatusCode::UNAUTHORIZED, None) if auth.key.certified && info.responder == Responder::Apiserver => {
+        StatusCode::UNAUTHORIZED if auth.key.certified && info.responder == Responder::Apiserver => {
             backend.request_check()
         }
         _ => {}

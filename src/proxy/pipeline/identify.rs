@@ -5,16 +5,19 @@
 
 use std::rc::Rc;
 
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::call::Call;
-use crate::k8s::identity::{User, bearer_token, is_standard_header};
+use crate::k8s::identity::{User, is_standard_header, judged_tokens};
 use crate::k8s::request::{Class, Responder};
 use crate::proxy::client_cert::ClientCert;
 use crate::proxy::context::Initiator;
 use crate::proxy::downstream::Binding;
 use crate::proxy::identity::Identity;
 use crate::proxy::refusal::Refusal;
+use crate::telemetry::Throttle;
+use crate::text::printable;
 use crate::upstream::connection::{PoolKey, Sharing};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -34,18 +37,25 @@ impl AuthContext {
     pub(crate) fn of(call: &Call) -> Result<Self, Refusal> {
         let (context, conn) = (&call.context, &call.context.conn);
         let binding = conn.binding();
-        let token = || bearer_token(&call.head.headers, &binding.reserved).map(|token| conn.token_info(&token));
+        let by_token = || match judged_tokens(&call.head.headers, &binding.reserved) {
+            [None, None] => None,
+            [Some(_), Some(_)] => Some(Identity::UnclearToken),
+            [Some(sent), None] | [None, Some(sent)] => {
+                let token = conn.token(&sent);
+                Some(if token.is_as_issued() { Identity::Token(token) } else { Identity::UnclearToken })
+            }
+        };
         let identity = match &binding.certificate {
             ClientCert::Valid(user) => Identity::Certificate(user.clone()),
-            ClientCert::Absent => token().map_or(Identity::Anonymous, Identity::Token),
-            ClientCert::Invalid(why) => Identity::Token(token().ok_or_else(|| Refusal::Certificate(why.clone()))?),
+            ClientCert::Absent => by_token().unwrap_or(Identity::Anonymous),
+            ClientCert::Invalid(why) => by_token().ok_or_else(|| Refusal::Certificate(why.clone()))?,
             ClientCert::Uncarriable(why) => return Err(Refusal::Certificate(why.clone())),
         };
         let user = identity.user();
         if matches!(context.initiator, Initiator::Proxy { .. }) && context.has_certificate_user() != user.is_some() {
             return Err(Refusal::Certificate("the watch would go on as another user than it began as".into()));
         }
-        let is_proven = user.is_some() || identity.token().is_some_and(|token| conn.pool.tokens.contains(token));
+        let is_proven = user.is_some() || identity.token().is_some_and(|token| token.is_accepted());
         let sharing = match context.info.class {
             Class::Upgrade => Sharing::Upgrade,
             // A pod writes the answer, and one with huge headers would end the connection.
@@ -55,7 +65,7 @@ impl AuthContext {
             }
             _ => Sharing::OneAtATime,
         };
-        let who = || identity.who(&conn.pool, conn.info.peer.ip());
+        let who = || identity.who(conn.info.peer.ip());
         tracing::debug!(auth = ?identity.auth(), user = user.map(|user| &*user.name), who = %who(), "identified");
         context.identity.replace(Some(identity.clone()));
         let is_long_lived = context.info.class != Class::Short;
@@ -72,15 +82,21 @@ impl AuthContext {
     }
 
     /// The headers for the backend: the client's without any that it may not send, and ours last.
-    pub(crate) fn upstream_headers(&self, sent: &HeaderMap) -> HeaderMap {
-        let Binding { reserved, address, is_trusted_proxy, knows_identity_headers, .. } = &*self.binding;
+    ///
+    /// `only_standard` is for a certificate user's request to a backend whose identity headers we could not learn. Beside
+    /// the front-proxy certificate, any other header might then name a user.
+    pub(crate) fn upstream_headers(&self, sent: &HeaderMap, only_standard: bool) -> HeaderMap {
+        let Binding { reserved, address, is_trusted_proxy, .. } = &*self.binding;
         let user = self.identity.user();
-        // Beside the front-proxy certificate, any header that we do not know might name a user.
-        let only_standard = user.is_some() && !knows_identity_headers;
         let mut headers = HeaderMap::with_capacity(sent.keys_len() + 2 + user.map_or(0, |_| 4));
         for (name, value) in sent {
             let is_forged_address = !is_trusted_proxy && (name == FORWARDED_FOR || name == REAL_IP);
-            if !(reserved.contains(name) || is_forged_address || only_standard && !is_standard_header(name)) {
+            if reserved.contains(name) || is_forged_address {
+                continue;
+            }
+            if only_standard && !is_standard_header(name) {
+                note_dropped(name);
+            } else {
                 headers.append(name, value.clone());
             }
         }
@@ -95,5 +111,22 @@ impl AuthContext {
             user.add_headers(&mut headers);
         }
         headers
+    }
+}
+
+fn note_dropped(name: &HeaderName) {
+    static WARNINGS: Throttle = Throttle::new();
+    // The certificate wins over a token anyway.
+    if name != AUTHORIZATION
+        && let Some(count) = WARNINGS.due()
+    {
+        let fix = "if this lasts, let system:apilb read the ConfigMap kube-system/extension-apiserver-authentication";
+        let header = printable(name.as_str(), 64);
+        tracing::warn!(
+            header,
+            count,
+            fix,
+            "a certificate user's header was dropped, since it might name a user to the apiserver"
+        );
     }
 }

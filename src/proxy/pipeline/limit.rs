@@ -44,13 +44,13 @@ pub(super) async fn wait_for_turn<'a>(call: &'a Call, auth: &mut AuthContext) ->
 /// one goes ahead, and the others can share a connection once it has proved the token.
 async fn http1_turn<'a>(call: &'a Call, auth: &mut AuthContext) -> Result<Turn<'a>, Refusal> {
     let conn = &call.context.conn;
-    let has_new_token = auth.identity.token().is_some_and(|token| !conn.pool.tokens.contains(token));
+    let has_new_token = auth.identity.has_unproven_token();
     let mut turn = Turn::default();
     if has_new_token && call.context.info.class == Class::Watch {
         turn._token_gate = timeout(TOKEN_GATE_TIMEOUT, conn.token_gate.acquire()).await.ok().and_then(Result::ok);
     }
     turn._http1 = conn.http1_permits.acquire().await.ok();
-    if has_new_token && auth.identity.token().is_some_and(|token| conn.pool.tokens.contains(token)) {
+    if has_new_token && !auth.identity.has_unproven_token() {
         *auth = AuthContext::of(call)?;
     }
     Ok(if auth.key.sharing == Sharing::OneAtATime { turn } else { Turn::default() })

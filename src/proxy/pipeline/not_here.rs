@@ -10,7 +10,9 @@ use tokio::time::timeout;
 
 use super::call::{Call, Phases, RelayedBody};
 use crate::k8s::request::{RequestInfo, Responder, is_name_in_path};
-use crate::k8s::status::{MAX_NOT_HERE_BYTES, is_cold_cache_answer, is_shutdown_answer, is_unserved_answer};
+use crate::k8s::status::{
+    MAX_NOT_HERE_BYTES, has_passed_flow_control, is_cold_cache_answer, is_shutdown_answer, is_unserved_answer,
+};
 use crate::upstream::Backend;
 
 const API_SERVICE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -44,11 +46,9 @@ impl NotHere {
     /// Only where `is_possible`. What it reads of the body is kept for the client.
     pub(super) async fn of(response: &mut Response<RelayedBody>, info: &RequestInfo) -> Option<Self> {
         let (status, body) = (response.status(), response.body_mut().peek(MAX_NOT_HERE_BYTES).await?);
-        // Priority and Fairness marks what it has seen, which is past the point of a shutdown's answers.
-        let was_taken = response.headers().keys().any(|name| name.as_str().starts_with("x-kubernetes-pf-"));
         match status {
             StatusCode::NOT_FOUND => is_unserved_answer(&body).then_some(Self::Unserved),
-            _ if !was_taken && is_shutdown_answer(status, &body) => Some(Self::ShuttingDown),
+            _ if !has_passed_flow_control(response) && is_shutdown_answer(status, &body) => Some(Self::ShuttingDown),
             _ => (info.is_plain_read() && is_cold_cache_answer(status, &body)).then_some(Self::ColdCache),
         }
     }

@@ -4,23 +4,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::header::{ACCEPT, AUTHORIZATION, USER_AGENT};
+use http::header::ACCEPT;
 use http::{HeaderValue, Response, StatusCode};
 
 use super::call::{Call, Forwarded, Phases, RelayedBody};
 use super::identify::AuthContext;
 use super::meter::ReadMeter;
+use super::name;
 use crate::config::ProtectMode;
 use crate::k8s::list::ListKey;
 use crate::k8s::request::{Class, RequestInfo, Verb};
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::refusal::Refusal;
-use crate::upstream::{Admission, Backend, CostlyRead, InFlightGuard, PickHints, ReadTarget, WorkKind};
+use crate::upstream::{Admission, Backend, CostlyRead, InFlightGuard, PickHints, ReadTarget, Standing};
 use crate::who::Who;
-
-/// Priority and Fairness exempts it, and a bad token gets 401 there as anywhere.
-const PROOF_PATH: &str = "/livez";
-const PROOF_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An attempt's backend, and its place there.
 pub(super) struct Placed {
@@ -87,7 +84,7 @@ async fn wait_for_place(
     let (context, pool) = (&call.context, &call.context.conn.pool);
     let anywhere = |meter| pool.pick(context.work_kind(), hints).map(|in_flight| Placed { in_flight, meter });
     let key = key.accepting(call.head.headers.get(ACCEPT).map_or(&[], HeaderValue::as_bytes));
-    let mut may_prove = auth.identity.token().is_some_and(|token| !pool.tokens.contains(token));
+    let mut may_prove = auth.identity.has_unproven_token();
     let (permit, admission) = loop {
         let (permit, receiver) = pool.admit(costly_read(context, key), || read_target(context, hints));
         let Some(mut receiver) = receiver else { break (permit, Admission::Unlimited) };
@@ -101,10 +98,11 @@ async fn wait_for_place(
             break (permit, receiver.await.unwrap_or(Admission::Unlimited));
         }
         drop((permit, receiver));
-        match prove_token(call, auth, hints, phases.clone()).await {
-            // So will this request, which then costs nothing.
-            Some(StatusCode::UNAUTHORIZED) => return Ok(anywhere(None)),
-            _ => *auth = AuthContext::of(call)?,
+        // A new token waits under its own name. A refused one gets 401 again, which costs nothing.
+        name::wait(call, phases.clone()).await;
+        *auth = AuthContext::of(call)?;
+        if auth.identity.token().is_some_and(|token| token.record.standing() == Standing::Refused) {
+            return Ok(anywhere(None));
         }
     };
     let meter = || Some(Box::new(ReadMeter::new(permit)));
@@ -140,23 +138,6 @@ fn read_target(context: &RequestContext, hints: &PickHints) -> ReadTarget {
         info.namespace()
     );
     ReadTarget { kind: context.work_kind(), hints: hints.clone(), description }
-}
-
-/// Shows a new token to an apiserver with a cheap request, so that it can wait under its own name. Returns the status.
-async fn prove_token(call: &Call, auth: &AuthContext, hints: &PickHints, phases: impl Phases) -> Option<StatusCode> {
-    let pool = &call.context.conn.pool;
-    let backend = pool.pick(WorkKind::Request, hints)?.backend().clone();
-    let proof = call.question(PROOF_PATH, &[AUTHORIZATION, USER_AGENT], backend)?;
-    // A token that came in another header is not in this request, whose answer would then prove nothing.
-    if AuthContext::of(&proof).ok()?.identity.token() != auth.identity.token() {
-        return None;
-    }
-    let status = tokio::time::timeout(PROOF_TIMEOUT, proof.ask(phases)).await.ok()?.ok()?.response.status();
-    // Only a request that was authenticated gets as far as these.
-    if matches!(status, StatusCode::FORBIDDEN | StatusCode::INTERNAL_SERVER_ERROR) {
-        pool.tokens.insert(auth.identity.token()?);
-    }
-    Some(status)
 }
 
 /// Records a wait however it ends.

@@ -15,6 +15,7 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use crate::k8s::identity::{CREDENTIAL_ID_KEY, User};
+use crate::k8s::review::{IMPERSONATION, LIVEZ, REVIEW, REVIEWS, UserInfo};
 use crate::net::spawn_task;
 use crate::upstream::dial::reported;
 use crate::upstream::sentinel::RestartSentinel;
@@ -27,9 +28,6 @@ pub(crate) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
 /// An apiserver closes an idle connection after 90 s. The next check comes sooner, unless the apiserver is overloaded.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(75);
 
-const REVIEWS: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const REVIEW: &str = r#"{"kind":"SelfSubjectReview","apiVersion":"authentication.k8s.io/v1"}"#;
-const LIVEZ: &str = "/livez";
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
 const FLAGS: &str = "start the apiserver with --requestheader-client-ca-file set to the CA of front_proxy.cert, \
@@ -38,10 +36,9 @@ const FLAGS: &str = "start the apiserver with --requestheader-client-ca-file set
 const IGNORES_GROUPS: &str = "it ignores X-Remote-Group";
 const IGNORES_EXTRAS: &str = "the apiserver ignores X-Remote-Extra-*, so the audit log lacks a certificate's \
     credential id; fix: --requestheader-extra-headers-prefix=X-Remote-Extra-";
-const FORBIDDEN: &str = "cannot read the ConfigMap kube-system/extension-apiserver-authentication, so only X-Remote-* and \
-    front_proxy.strip_headers are stripped, and client_ca is trusted as it is; fix: kubectl -n kube-system create \
-    rolebinding apilb --role=extension-apiserver-authentication-reader --user=system:apilb, or list the apiserver's \
-    other identity headers in front_proxy.strip_headers";
+const FORBIDDEN: &str = "cannot read the ConfigMap kube-system/extension-apiserver-authentication, so certificate users' \
+    requests keep only standard headers, and client_ca is trusted as it is; fix: kubectl -n kube-system create \
+    rolebinding apilb --role=extension-apiserver-authentication-reader --user=system:apilb";
 const EXTRA_CA: &str = "client_ca holds a CA that the apiserver's --client-ca-file lacks, and certificates from it are \
     refused; fix: make the two files the same";
 const NO_SENTINEL: &str = "the backend closes its connections after each answer, so only the probes can tell that it \
@@ -184,7 +181,7 @@ impl Checker<'_> {
     /// For an apiserver that lets our certificate in by itself too. A refused impersonation quotes who asked for it.
     async fn prove_name_by_impersonation(&self, user: &User) -> Result<Proof, Inconclusive> {
         let mut request = get(LIVEZ, Some(user));
-        request.headers_mut().insert("impersonate-user", HeaderValue::from_static("apilb-check"));
+        request.headers_mut().extend([IMPERSONATION]);
         let response = self.must_ask(request).await?.response;
         let unproved = || format!("it gave no review, and its {} to {LIVEZ} names no user", response.status().as_u16());
         self.proof_in_refusal(&response).ok_or_else(unproved)
@@ -193,11 +190,9 @@ impl Checker<'_> {
     /// What a 401, or an authorizer's 403, shows. An admission policy's 403 names no user, and shows nothing.
     fn proof_in_refusal(&self, response: &WholeResponse) -> Option<Proof> {
         let json: Value = serde_json::from_slice(response.body()).unwrap_or_default();
-        let quoted =
-            json["message"].as_str().and_then(|text| text.split_once("forbidden: User \"")?.1.split('"').next());
-        match (response.status(), quoted) {
+        match (response.status(), UserInfo::of_refusal(&json).map(|user| user.name)) {
             (StatusCode::UNAUTHORIZED, _) => Some(self.refused("it answered 401 to our test of the headers")),
-            (StatusCode::FORBIDDEN, Some(user)) if user == self.name => Some(Proof::Name),
+            (StatusCode::FORBIDDEN, Some(user)) if *user == self.name => Some(Proof::Name),
             (StatusCode::FORBIDDEN, Some(user)) => {
                 Some(self.refused(&format!("it took us for {:.100}", format!("{user:?}"))))
             }

@@ -46,7 +46,7 @@ pub(crate) enum Finding {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Situation {
-    /// The backend's `verdict_epoch` when the check began.
+    /// The backend's `epoch` when the check began.
     pub epoch: u64,
     /// A sign of a restart came during the check.
     pub is_outdated: bool,

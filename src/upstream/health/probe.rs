@@ -26,7 +26,7 @@ use crate::upstream::settings::PoolSettings;
 const SLOW_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// For the answer to an abandoned probe, once a later one has been answered.
 const LATE_ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
-/// Between tries of the other identity, while both get 401.
+/// Between tries of the other identity, while both are refused.
 const IDENTITY_RETRY: Duration = Duration::from_secs(10);
 
 /// A request that is on its way. It gives its connection back with the answer.
@@ -145,7 +145,7 @@ impl Prober {
             Some(answer) => Ok(answer),
             None => self.ask_on_new_connection(self.as_user).await.map(|(session, answer)| self.keep(session, answer)),
         };
-        if answer.as_ref().is_ok_and(|answer| answer.status() == StatusCode::UNAUTHORIZED)
+        if answer.as_ref().is_ok_and(is_refusal)
             && let Some(other) = self.ask_as_other_identity().await
         {
             answer = Ok(other);
@@ -191,7 +191,7 @@ impl Prober {
         })
     }
 
-    /// After a 401: as a user where we were anonymous, and the other way round. It stays with the one that works.
+    /// After a refusal: as a user where we were anonymous, and the other way round. It stays with the one that works.
     async fn ask_as_other_identity(&mut self) -> Option<WholeResponse> {
         let has_just_failed = self.other_identity_failed.is_some_and(|when| when.elapsed() < IDENTITY_RETRY);
         if has_just_failed || self.user_dialer().is_none() {
@@ -199,7 +199,7 @@ impl Prober {
         }
         self.other_identity_failed = Some(Instant::now());
         let (session, answer) = self.ask_on_new_connection(!self.as_user).await.ok()?;
-        if answer.status() == StatusCode::UNAUTHORIZED {
+        if is_refusal(&answer) {
             return None;
         }
         (self.as_user, self.other_identity_failed) = (!self.as_user, None);
@@ -233,6 +233,11 @@ impl Prober {
     }
 }
 
+/// 401 with `--anonymous-auth=false`, and 403 where RBAC does not let this identity read the path.
+fn is_refusal(answer: &WholeResponse) -> bool {
+    matches!(answer.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+}
+
 fn interpret(answer: &WholeResponse, settings: &PoolSettings) -> ProbeResult {
     let (status, body) = (answer.status(), String::from_utf8_lossy(answer.body()));
     let said = format!("{} answered {}", settings.config.health.path.path(), status.as_u16());
@@ -240,7 +245,7 @@ fn interpret(answer: &WholeResponse, settings: &PoolSettings) -> ProbeResult {
     match status.as_u16() {
         200..=299 => ProbeResult::new(Observation::Ready, said),
         300..=399 if settings.config.kind == PoolKind::Tcp => ProbeResult::new(Observation::Ready, said),
-        401 | 403 => ProbeResult::new(Observation::Unauthorised, said),
+        _ if is_refusal(answer) => ProbeResult::new(Observation::Unauthorised, said),
         _ if body.contains("[-]shutdown failed") || is_shutdown_answer(status, answer.body()) => {
             ProbeResult::new(Observation::ShuttingDown, "it is shutting down")
         }

@@ -38,6 +38,8 @@ pub struct Behaviour {
     pub front_proxy: FrontProxy,
     /// The `data` of [`CONFIG_MAP`]; with `None`, reading it is forbidden.
     pub config_map: Option<Value>,
+    /// The `userInfo` of tokens. Besides these, `token-NAME` and `token-NAME.ANYTHING` are the user NAME.
+    pub users: BTreeMap<String, Value>,
     pub revoked_tokens: Vec<String>,
     /// Whether requests are kept for `seen`.
     pub records: bool,
@@ -71,6 +73,7 @@ impl Default for Behaviour {
                 "requestheader-group-headers": r#"["X-Remote-Group"]"#,
                 "requestheader-extra-headers-prefix": r#"["X-Remote-Extra-"]"#,
             })),
+            users: BTreeMap::new(),
             revoked_tokens: Vec::new(),
             records: true,
             script: None,
@@ -341,7 +344,10 @@ fn authenticate(behaviour: &Behaviour, certificate: Option<&CertificateDer>, hea
     }
     match values(headers, "authorization").first().and_then(|value| bearer_token(value)) {
         Some(token) if behaviour.revoked_tokens.iter().any(|revoked| revoked == token) => None,
-        Some(token) => Some(user_info(token.strip_prefix("token-")?, None, Vec::new(), BTreeMap::new())),
+        Some(token) if behaviour.users.contains_key(token) => behaviour.users.get(token).cloned(),
+        Some(token) => {
+            Some(user_info(token.strip_prefix("token-")?.split('.').next()?, None, Vec::new(), BTreeMap::new()))
+        }
         None if certificate.is_some() => None,
         None => Some(json!({"username": "system:anonymous", "groups": ["system:unauthenticated"]})),
     }
