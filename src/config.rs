@@ -8,6 +8,7 @@ mod certificate_check;
 mod document;
 mod errors;
 mod listener;
+mod live_paths;
 mod pool;
 mod read;
 mod read_access;
@@ -29,7 +30,7 @@ pub(crate) use listener::{Listener, Mode, NameRow, Route, Termination};
 pub(crate) use pool::{
     BackendConfig, Balance, Discover, FrontProxy, Health, PoolConfig, PoolKind, ProtectMode, ProxyVersion, Scheme,
 };
-pub(crate) use settings::{AccessLog, Admin, Limits, Log, LogFormat, Timeouts};
+pub(crate) use settings::{AccessLog, AdminPort, Limits, Log, LogFormat, Timeouts};
 
 use crate::tls::{CertificateInfo, CrlInfo};
 use document::Document;
@@ -46,7 +47,8 @@ pub struct Config {
     /// `None` for one per core.
     pub workers: Option<usize>,
     pub control_socket: Option<PathBuf>,
-    pub admin: Option<Admin>,
+    /// `[admin]` and `[health_port]`, where the file has them.
+    pub admin: Vec<AdminPort>,
     pub log: Log,
     pub limits: Limits,
     pub timeouts: Timeouts,

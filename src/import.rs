@@ -9,11 +9,13 @@ mod address;
 mod address_set;
 mod directive;
 pub(crate) mod haproxy;
+mod kind;
 pub(crate) mod nginx;
 mod notes;
 mod plan;
 mod render;
 mod source;
+mod status_port;
 #[cfg(test)]
 mod tests;
 

@@ -9,6 +9,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::PoolConfig;
+use super::live_paths::LivePaths;
 use crate::acl::ListenerFilters;
 use crate::tls::{CertificateInfo, CertificateSelector, KeyPair, NameMap, Roots, ServerTemplate};
 
@@ -21,6 +22,9 @@ pub struct Listener {
     pub forwarded_for_from: Vec<IpNet>,
     /// `allow` and `deny`, its routes' too.
     pub filters: Arc<ListenerFilters>,
+    /// Only the names of `routes` are served. `filters` enforces it.
+    pub strict_sni: bool,
+    pub live_paths: LivePaths,
     /// The route for a client with no SNI, or with a name that no route has.
     pub default: Route,
     pub routes: Vec<Route>,
@@ -91,7 +95,7 @@ impl Listener {
         std::iter::once(&self.default).chain(&self.routes)
     }
 
-    /// Every name that the listener knows, in order, and last the row for no SNI.
+    /// Every name that the listener knows, in order, and last the row for no SNI unless that is refused.
     pub fn names(&self, pools: &[Arc<PoolConfig>]) -> Vec<NameRow> {
         let row = |name, route: &Route, certificate: usize| NameRow {
             name,
@@ -103,6 +107,10 @@ impl Listener {
         for name in self.known_names() {
             let (route, certificate) = (self.route(Some(&name)), self.selector.by_name(&name).unwrap_or(0));
             rows.push(row(Some(name), route, certificate));
+        }
+        if self.strict_sni {
+            rows.retain(|row| row.name.as_deref().is_some_and(|name| self.named_route(name).is_some()));
+            return rows;
         }
         let reachable = |&ip: &IpAddr| self.addresses.iter().any(|ours| ours.ip() == ip || ours.ip().is_unspecified());
         for address in self.selector.addresses().filter(reachable).collect::<BTreeSet<_>>() {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use toml::de::{DeTable, DeValue};
 
 use super::document::Document;
+use super::live_paths::LivePaths;
 use super::read_access::address_filter;
 use super::read_listener::{self, ClaimedAddresses};
 use super::read_pool::{self, PoolEntry};
 use super::table::Table;
 use super::value::{KeyValue, Value};
-use super::{Admin, Config, Errors, Limits, Listener, Log, Timeouts};
+use super::{AdminPort, Config, Errors, Limits, Listener, Log, Timeouts};
 
 /// What `sockaddr_un` has room for.
 const MAX_SOCKET_PATH: usize = 107;
@@ -44,7 +45,7 @@ fn top_level(document: &Document, root: &Value<'_>) -> Option<Config> {
     let workers = top.get("workers").and_then(|value| value.integer(1..=1024));
     let control_socket = top.get("control_socket").and_then(control_socket);
     let mut claimed = ClaimedAddresses::default();
-    let admin = top.get("admin").and_then(Table::open).map(|table| admin(&table, &mut claimed));
+    let admin = admin_ports(&top, &mut claimed);
     let log = Log::read(&top.optional_table("log"));
     let limits = Limits::read(&top.optional_table("limits"));
     let timeouts = Timeouts::read(&top.optional_table("timeouts"));
@@ -103,12 +104,25 @@ fn control_socket(value: &Value<'_>) -> Option<PathBuf> {
     Some(path)
 }
 
-fn admin(table: &Table<'_>, claimed: &mut ClaimedAddresses) -> Admin {
-    let addresses = table.require("address", "\"127.0.0.1:7444\"").map(|value| claimed.claim(value, None, "admin"));
-    let paths = table.get("live_paths").map(Value::list).unwrap_or_default();
-    let live_paths = paths.iter().filter_map(read_pool::url_path).map(|path| path.path().to_owned()).collect();
-    let show_users = table.get("show_users").and_then(Value::boolean);
-    Admin { addresses: addresses.unwrap_or_default(), show_users, live_paths, filter: address_filter(table) }
+fn admin_ports(top: &Table<'_>, claimed: &mut ClaimedAddresses) -> Vec<AdminPort> {
+    let mut ports: Vec<AdminPort> = Vec::new();
+    for (key, has_pages) in [("admin", true), ("health_port", false)] {
+        let Some(table) = top.get(key).and_then(Table::open) else { continue };
+        let addresses = table.require("address", "\"127.0.0.1:7444\"").map(|value| claimed.claim(value, None, key));
+        let addresses = addresses.unwrap_or_default();
+        // A socket finds its table by its address as written, which `claim` leaves unchecked for port 0.
+        if ports.iter().flat_map(|port| &port.addresses).any(|taken| taken.port() == 0 && addresses.contains(taken)) {
+            table.at.error("[admin] has the same address, with port 0", "give one of them a port, or another address");
+        }
+        ports.push(AdminPort {
+            addresses,
+            live_paths: LivePaths::read(&table),
+            has_pages,
+            show_users: if has_pages { table.get("show_users").and_then(Value::boolean) } else { None },
+            filter: address_filter(&table),
+        });
+    }
+    ports
 }
 
 /// Reports the first error of each line, since the rest follow from it. A file that is not TOML at all gets one error.

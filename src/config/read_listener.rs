@@ -4,9 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use ipnet::{Ipv4Net, Ipv6Net};
+
 use super::address::{self, APISERVER_PORT, InvalidValue};
 use super::certificate_check::CertificateEntry;
 use super::errors::quoted;
+use super::live_paths::LivePaths;
 use super::read_access::{address_filter, networks};
 use super::read_pool::PoolEntry;
 use super::table::Table;
@@ -58,8 +61,9 @@ pub(crate) fn listener(
     let addresses = addresses.unwrap_or_default();
     let proxy_protocol_from = networks(table.get("proxy_protocol_from"));
     let require_proxy_protocol = require_proxy_protocol(&table, !proxy_protocol_from.is_empty());
-    let own_filter = address_filter(&table);
+    let mut own_filter = address_filter(&table);
     let forwarded_for_from = networks(table.get("forwarded_for_from"));
+    let live_paths = LivePaths::read(&table);
     let min_version = table.get("min_tls_version").and_then(min_version).unwrap_or_default();
     let served = certificates(&table);
 
@@ -74,6 +78,8 @@ pub(crate) fn listener(
     let default = mode.zip(pool).map(|(mode, pool)| Route { names: Vec::new(), mode, pool, trusted_by: None });
     let mut route_filters = Vec::new();
     let routes = routes(&table, mode, pool, pools, &mut route_filters);
+
+    let strict_sni = strict_sni(&table, &mut own_filter, &mut route_filters);
 
     let read_routes = routes.iter().flatten().map(|(route, table)| (route, table));
     let mut terminates = mode == Some(Mode::Terminate);
@@ -96,6 +102,8 @@ pub(crate) fn listener(
         require_proxy_protocol,
         forwarded_for_from,
         filters: Arc::new(ListenerFilters::new(own_filter, route_filters, route_names.clone())),
+        strict_sni,
+        live_paths,
         default,
         routes,
         certificates: served.iter().map(|served| served.key_pair.clone()).collect(),
@@ -118,7 +126,9 @@ fn check_termination_keys(table: &Table<'_>, terminates: bool, no_certificates: 
     if terminates {
         return Some(());
     }
-    for value in ["certificates", "min_tls_version", "forwarded_for_from"].into_iter().filter_map(|key| table.get(key))
+    for value in ["certificates", "min_tls_version", "forwarded_for_from", "live_paths"]
+        .into_iter()
+        .filter_map(|key| table.get(key))
     {
         value.warn(
             "this has no effect, since the listener terminates no name",
@@ -235,6 +245,20 @@ fn require_proxy_protocol(table: &Table<'_>, has_senders: bool) -> bool {
         );
     }
     is_required
+}
+
+/// With `strict_sni` the listener itself allows nobody, and each route that has no `allow` takes over the listener's.
+fn strict_sni(table: &Table<'_>, own: &mut AddressFilter, routes: &mut [AddressFilter]) -> bool {
+    let Some(value) = table.get("strict_sni").filter(|value| value.boolean() == Some(true)) else { return false };
+    if routes.is_empty() {
+        value.error("no client could connect, since no name has a route", "list the names under routes");
+    }
+    let everybody = || vec![Ipv4Net::default().into(), Ipv6Net::default().into()].into();
+    let allowed = own.allow.replace(Vec::new().into()).unwrap_or_else(everybody);
+    for route in routes {
+        route.allow.get_or_insert_with(|| allowed.clone());
+    }
+    true
 }
 
 fn min_version(value: &Value<'_>) -> Option<MinVersion> {

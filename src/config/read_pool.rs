@@ -260,7 +260,7 @@ fn health(pool: &Table<'_>, kind: PoolKind) -> Health {
     let authorization = get("token_file").and_then(bearer);
     Health {
         scheme,
-        path: get("path").and_then(url_path).unwrap_or(default_path),
+        path: get("path").and_then(Value::url_path).unwrap_or(default_path),
         port: get("port").and_then(|value| value.integer(1..=u16::MAX)),
         key_pair: table.0.as_ref().filter(|table| table.has("cert") || table.has("key")).and_then(client_key_pair),
         authorization: if pool.has("ca") { authorization } else { None },
@@ -268,12 +268,6 @@ fn health(pool: &Table<'_>, kind: PoolKind) -> Health {
         is_interval_fixed: get("interval").is_some(),
         timeout: get("timeout").and_then(Value::duration).unwrap_or(Duration::from_millis(1500)),
     }
-}
-
-pub(crate) fn url_path(value: &Value<'_>) -> Option<PathAndQuery> {
-    let text = value.text()?;
-    let path = if text.starts_with('/') { text.parse().ok() } else { None };
-    path.or_else(|| value.fail(format!("{} is not a URL's path", quoted(text)), "write one such as \"/healthz\""))
 }
 
 fn client_key_pair(table: &Table<'_>) -> Option<KeyPair> {

@@ -6,15 +6,19 @@ use std::time::Duration;
 
 use tracing::Level;
 
+use super::live_paths::LivePaths;
 use super::table::OptionalTable;
 use super::value::Value;
 use crate::acl::AddressFilter;
 
+/// A port in plain HTTP that answers health checks.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Admin {
+pub struct AdminPort {
     pub addresses: Vec<SocketAddr>,
     /// More paths that answer as `/livez`.
-    pub live_paths: Vec<String>,
+    pub live_paths: LivePaths,
+    /// Whether it also serves the status page and the metrics, as `[admin]` does and `[health_port]` does not.
+    pub has_pages: bool,
     /// Whether its pages name users. `None`: only at an address on loopback.
     pub show_users: Option<bool>,
     pub filter: AddressFilter,

@@ -207,6 +207,12 @@ impl<'a> Value<'a> {
         }
     }
 
+    pub(crate) fn url_path(&self) -> Option<http::uri::PathAndQuery> {
+        let text = self.text()?;
+        let path = if text.starts_with('/') { text.parse().ok() } else { None };
+        path.or_else(|| self.fail(format!("{} is not a URL's path", quoted(text)), "write one such as \"/healthz\""))
+    }
+
     /// The path of a file whose change calls for a reload.
     pub(crate) fn input_path(&self) -> Option<PathBuf> {
         self.path().inspect(|path| self.document.depends_on(path))

@@ -99,3 +99,15 @@ fn invalid(at: &Directive, text: &str, wanted: &str) -> ImportError {
         at.error(format!("`{}` has `{text}` where {wanted} belongs", at.name))
     }
 }
+
+/// Both tools can list one address beside the wildcard that includes it; apilb needs only the wildcard.
+pub(crate) fn drop_covered(addresses: &mut Vec<SocketAddr>) {
+    let wildcards: Vec<_> = addresses.iter().copied().filter(|address| address.ip().is_unspecified()).collect();
+    addresses.retain(|address| !wildcards.iter().any(|wide| includes(*wide, *address)));
+}
+
+/// Whether `wide` is a wildcard, and `address` one of those that it stands for.
+pub(crate) fn includes(wide: SocketAddr, address: SocketAddr) -> bool {
+    let alike = wide.port() == address.port() && wide.is_ipv4() == address.is_ipv4();
+    alike && wide.ip().is_unspecified() && !address.ip().is_unspecified()
+}

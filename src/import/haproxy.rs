@@ -7,6 +7,7 @@ mod catalog;
 mod check;
 mod condition;
 mod frontend;
+mod health;
 mod identity;
 mod options;
 pub mod syntax;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use super::HostEnvironment;
 use super::directive::{Directive, refuse_too_many};
+use super::kind::has_apiserver_port;
 use super::notes::Notes;
 use super::plan::ConfigPlan;
 use super::source::{self, ImportError};
@@ -29,6 +31,7 @@ pub(crate) fn translate(path: &Path, machine: HostEnvironment, notes: &mut Notes
         folder: path.parent().unwrap_or(Path::new("")),
         global: SectionLines(global.collect()),
         proxies: &proxies,
+        has_apiserver_port: has_apiserver_port(&sections),
         machine,
         notes,
         plan: ConfigPlan::default(),
@@ -52,6 +55,7 @@ struct HaproxyImport<'a> {
     folder: &'a Path,
     global: SectionLines<'a>,
     proxies: &'a [ProxySection<'a>],
+    has_apiserver_port: bool,
     machine: HostEnvironment,
     notes: &'a mut Notes,
     plan: ConfigPlan,

@@ -149,8 +149,12 @@ pub(crate) mod texts {
         "apilb never demands a certificate: a client with a token, or with nothing, would reach the apiserver";
     pub(crate) const REVOCATION: &str =
         "apilb checks clients' certificates alone for revocation, and by a pool's `crl` alone";
-    pub(crate) const OTHER_NAMES: &str =
-        "names that are not listed were turned away; apilb sends them to the listener's pool";
+    pub(crate) const OTHER_NAMES: &str = "names that are not listed were turned away, and the import cannot list the \
+        others; to refuse them again, give the listener `routes` and `strict_sni`";
+    pub(crate) const REWRITE: &str = "it changed the path of requests, which may have confined clients; apilb passes \
+        paths unchanged, so a kubeconfig's server URL must have none";
+    pub(crate) const HEALTH_BEHIND_RULES: &str =
+        "this path answered every address; now it answers those that the listener's `allow` and `deny` let in";
     pub(crate) const RULE: &str =
         "apilb has no rules on requests, so those that this one stopped would reach the backends";
     pub(crate) const NO_AFFINITY: &str =
@@ -167,7 +171,8 @@ pub(crate) mod texts {
     pub(crate) const PROBE_HEADERS: &str =
         "apilb's probes send no headers of yours; for a token, set `health.token_file`";
     pub(crate) const NOT_TLS_ON_BOTH_SIDES: &str = "it has TLS on one side only, which apilb does not do";
-    pub(crate) const TERMINATES_OTHER: &str = "it ends TLS for something that is no apiserver";
+    pub(crate) const TERMINATES_OTHER: &str =
+        "apilb ends TLS for apiservers alone, and neither the port nor the name of its backends shows them to be such";
 }
 
 impl fmt::Display for Notes {

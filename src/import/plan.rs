@@ -1,14 +1,17 @@
 //! What the old file does, in apilb's terms. Both translations fill it, and `render` prints it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::address::{drop_covered, includes};
 use super::address_set::AddressSet;
 use super::directive::Directive;
+use super::kind::{Evidence, KindHints};
 use super::notes::{NoteKind, Notes, texts};
+use super::status_port::StatusPorts;
 use crate::config::{AccessLog, HostPort, Mode, PoolKind, ProxyVersion, Scheme, Timeouts};
 
 #[derive(Default)]
@@ -16,10 +19,7 @@ pub(crate) struct ConfigPlan {
     pub workers: Option<usize>,
     pub access_log: Option<AccessLog>,
     pub connect_timeout: Option<Duration>,
-    pub admin_addresses: Vec<SocketAddr>,
-    /// `None` until a port says who may use it.
-    pub admin_clients: Option<AddressSet>,
-    pub live_paths: Vec<String>,
+    pub status: StatusPorts,
     pub pools: Vec<(String, PlannedPool)>,
     pub listeners: Vec<PlannedListener>,
 }
@@ -27,6 +27,8 @@ pub(crate) struct ConfigPlan {
 #[derive(Clone, PartialEq)]
 pub(crate) struct PlannedPool {
     pub kind: PoolKind,
+    /// Why its backends are taken for apiservers, if they are.
+    pub evidence: Option<Evidence>,
     pub mode: Mode,
     pub backends: Vec<PlannedBackend>,
     pub ca: Option<PathBuf>,
@@ -78,6 +80,7 @@ pub(crate) struct PlannedListener {
     pub require_proxy_protocol: bool,
     pub forwarded_for_from: Vec<IpNet>,
     pub tls13_only: bool,
+    pub live_paths: Vec<String>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -85,14 +88,6 @@ pub(crate) struct PlannedRoute {
     pub name: String,
     pub pool: usize,
     pub clients: AddressSet,
-}
-
-/// Hints at whether a pool is of apiservers, or of another service that such files balance.
-pub(crate) struct KindHints<'a> {
-    pub name: &'a str,
-    pub listen_port: Option<u16>,
-    /// It is probed at /readyz or /livez over TLS, or TLS ends here and starts anew, or the file has no other pool.
-    pub likely: bool,
 }
 
 impl ConfigPlan {
@@ -107,11 +102,6 @@ impl ConfigPlan {
 
     /// Adds a listener, or its addresses to one that differs in nothing else.
     pub(crate) fn add_listener(&mut self, mut listener: PlannedListener, at: &Directive, notes: &mut Notes) {
-        // A listener's `deny` holds for its routes too, so it cannot shut out everybody while they let some in.
-        if listener.clients.is_empty() && listener.routes.iter().any(|route| !route.clients.is_empty()) {
-            notes.add(NoteKind::Restriction, at, texts::OTHER_NAMES);
-            listener.clients = listener.routes.iter().fold(AddressSet::none(), |all, route| all.union(&route.clients));
-        }
         listener.drop_needless_routes();
         if let [(_, names)] = &mut listener.certificates[..] {
             names.clear();
@@ -141,88 +131,11 @@ impl ConfigPlan {
         self.listeners.iter_mut().for_each(|listener| drop_covered(&mut listener.addresses));
     }
 
-    /// Makes the addresses of a health or statistics port the admin port's.
-    pub(crate) fn add_admin(
-        &mut self,
-        addresses: &[SocketAddr],
-        clients: &AddressSet,
-        at: &Directive,
-        notes: &mut Notes,
-    ) {
-        let known = self.admin_clients.get_or_insert_with(|| clients.clone());
-        if known != clients {
-            let text = "another health or statistics port lets in other clients, and [admin] has one `allow` for all";
-            notes.add(NoteKind::Restriction, at, text);
-            *known = known.union(clients);
-        }
-        self.add_admin_addresses(addresses);
-        if let Some(open) = addresses.iter().find(|address| !address.ip().is_loopback()) {
-            let text = format!(
-                "{open} is not on loopback, and now also serves the admin pages (/, /status, /metrics): they change \
-                 nothing, but show backends, certificates and clients' addresses to whoever reaches the port"
-            );
-            notes.add(NoteKind::Changed, at, text);
-        }
-    }
-
-    /// Keeps a statistics port that asked for a password on loopback alone, since the admin pages ask for none.
-    pub(crate) fn add_private_admin(&mut self, addresses: &[SocketAddr], at: &Directive, notes: &mut Notes) {
-        let local = |address: &SocketAddr| match address.ip() {
-            ip if ip.is_loopback() => Some(*address),
-            ip if !ip.is_unspecified() => None,
-            IpAddr::V4(_) => Some((Ipv4Addr::LOCALHOST, address.port()).into()),
-            IpAddr::V6(_) => Some((Ipv6Addr::LOCALHOST, address.port()).into()),
-        };
-        let kept: Vec<_> = addresses.iter().filter_map(local).collect();
-        let Some(first) = kept.first() else {
-            let text = "its page had a password, and apilb's admin pages have none; give [admin] a loopback address";
-            return notes.add(NoteKind::LeftOut, at, text);
-        };
-        let text = format!(
-            "its page had a password, and apilb's admin pages have none, so this port is on loopback alone ({first}): \
-             checks and scrapes from other hosts no longer reach it"
-        );
-        notes.add(NoteKind::Changed, at, text);
-        self.add_admin_addresses(&kept);
-    }
-
-    fn add_admin_addresses(&mut self, addresses: &[SocketAddr]) {
-        for address in addresses {
-            if !self.admin_addresses.contains(address) {
-                self.admin_addresses.push(*address);
-            }
-        }
-        drop_covered(&mut self.admin_addresses);
-    }
-
     /// Notes that the clients of a socket that is left out fall through to a wildcard address. Call it once the plan is whole.
     pub(crate) fn note_left_out(&self, address: SocketAddr, at: &Directive, notes: &mut Notes) {
-        let mut bound = self.listeners.iter().flat_map(|listener| &listener.addresses).chain(&self.admin_addresses);
+        let mut bound = self.listeners.iter().flat_map(|listener| &listener.addresses).chain(self.status.addresses());
         if let Some(wide) = bound.find(|wide| includes(**wide, address)) {
             notes.add(NoteKind::Restriction, at, format!("{address} is left out, so its clients now reach {wide}"));
-        }
-    }
-
-    /// Keeps `path` answering 200 on the admin port.
-    pub(crate) fn add_live_path(&mut self, path: &str, at: &Directive, notes: &mut Notes) {
-        at.take();
-        match path {
-            "/healthz" | "/livez" => {}
-            "/readyz" => {
-                notes.add(NoteKind::Changed, at, "apilb's /readyz also needs a usable backend; /livez does not")
-            }
-            "/" | "/status" | "/metrics" => {
-                notes.add(
-                    NoteKind::Changed,
-                    at,
-                    format!("{path} is an admin page; list other paths in admin.live_paths"),
-                );
-            }
-            _ if !path.starts_with('/') || path.contains(['?', '#']) || path.parse::<http::Uri>().is_err() => {
-                notes.add(NoteKind::LeftOut, at, "list the paths that are asked for in admin.live_paths");
-            }
-            _ if self.live_paths.iter().any(|known| known == path) => {}
-            _ => self.live_paths.push(path.to_owned()),
         }
     }
 
@@ -248,8 +161,10 @@ impl ConfigPlan {
 impl PlannedPool {
     /// A pool with apilb's defaults, of the kind that its ports and the hints point to.
     pub(crate) fn new(backends: Vec<PlannedBackend>, mode: Mode, hints: &KindHints) -> Self {
+        let evidence = hints.evidence(&backends.iter().map(|backend| backend.address.port).collect::<Vec<_>>());
         Self {
-            kind: kind_of(&backends, hints),
+            kind: if evidence.is_some() { PoolKind::Apiserver } else { PoolKind::Tcp },
+            evidence,
             mode,
             backends,
             ca: None,
@@ -291,8 +206,21 @@ impl PlannedPool {
         notes.add(NoteKind::Changed, at, text);
     }
 
-    /// Points out what a terminating pool still lacks.
+    /// Whether to advise the front-proxy key, which can assert any user: never for what may be a web site beside the API.
+    pub(crate) fn merits_front_proxy(&self) -> bool {
+        self.front_proxy.is_some() || matches!(self.evidence, Some(Evidence::Port | Evidence::Alone))
+    }
+
+    /// Points out that the pool's kind is a guess, and what a terminating pool still lacks.
     pub(crate) fn note_gaps(&self, at: &Directive, notes: &mut Notes) {
+        if let (PoolKind::Apiserver, Some(why)) = (self.kind, self.evidence.and_then(Evidence::guess)) {
+            let fix = if self.mode == Mode::Terminate { "remove the pool" } else { "give the pool `kind = \"tcp\"`" };
+            notes.add(
+                NoteKind::Changed,
+                at,
+                format!("its backends are taken for apiservers, {why}; if they are not, {fix}"),
+            );
+        }
         if self.mode != Mode::Terminate {
             return;
         }
@@ -301,7 +229,11 @@ impl PlannedPool {
                         replace `insecure_skip_verify` in the output with `ca`";
             notes.add(NoteKind::NeedsFix, at, text);
         }
-        if !self.carries_certificates() {
+        if !self.merits_front_proxy() {
+            let text = "client certificates end here and are lost, so only tokens work; \
+                        if these are apiservers, docs/security.md says how to carry them";
+            notes.add(NoteKind::NeedsFix, at, text);
+        } else if !self.carries_certificates() {
             let text = "client certificates end here and are lost, so only tokens work; \
                         add `client_ca` and `front_proxy` as the output shows";
             notes.add(NoteKind::NeedsFix, at, text);
@@ -321,7 +253,25 @@ impl PlannedBackend {
     }
 }
 
+impl PlannedRoute {
+    /// A name that nobody may use. `pool` is the listener's.
+    pub(crate) fn refused(name: String, pool: usize) -> Self {
+        Self { name, pool, clients: AddressSet::none() }
+    }
+}
+
 impl PlannedListener {
+    /// Whether only its routes lead anywhere.
+    pub(crate) fn is_strict(&self) -> bool {
+        self.clients.is_empty() && self.routes.iter().any(|route| !route.clients.is_empty())
+    }
+
+    pub(crate) fn add_live_path(&mut self, path: &str) {
+        if !self.live_paths.iter().any(|known| known == path) {
+            self.live_paths.push(path.to_owned());
+        }
+    }
+
     /// Adds the route, unless an earlier rule has its name.
     pub(crate) fn add_route(&mut self, route: PlannedRoute) {
         if self.routes.iter().all(|known| known.name != route.name) {
@@ -350,18 +300,6 @@ impl PlannedListener {
     }
 }
 
-/// Both tools can list one address beside the wildcard that includes it; apilb needs only the wildcard.
-fn drop_covered(addresses: &mut Vec<SocketAddr>) {
-    let wildcards: Vec<_> = addresses.iter().copied().filter(|address| address.ip().is_unspecified()).collect();
-    addresses.retain(|address| !wildcards.iter().any(|wide| includes(*wide, *address)));
-}
-
-/// Whether `wide` is a wildcard, and `address` one of those that it stands for.
-fn includes(wide: SocketAddr, address: SocketAddr) -> bool {
-    let alike = wide.port() == address.port() && wide.is_ipv4() == address.is_ipv4();
-    alike && wide.ip().is_unspecified() && !address.ip().is_unspecified()
-}
-
 /// Whether `pattern` is a wildcard with `name` somewhere below it.
 pub(crate) fn covers(pattern: &str, name: &str) -> bool {
     pattern.strip_prefix('*').is_some_and(|suffix| name.ends_with(suffix))
@@ -379,33 +317,4 @@ pub(crate) fn free_name(name: &str, taken: impl Fn(&str) -> bool) -> String {
     let name = if name.trim_matches('-').is_empty() { "api" } else { name.trim_matches('-') };
     let mut numbered = (1..).map(|n| if n == 1 { name.to_owned() } else { format!("{name}-{n}") });
     numbered.find(|name| !taken(name)).unwrap_or_default()
-}
-
-fn kind_of(backends: &[PlannedBackend], hints: &KindHints) -> PoolKind {
-    // kubeadm and most others; MicroK8s.
-    const API_PORTS: [u16; 2] = [6443, 16443];
-    // SSH, HTTP, etcd, konnectivity, RKE2's supervisor, the kubelet, OpenShift's machine config, Talos.
-    const OTHER_PORTS: [u16; 11] = [22, 80, 2379, 2380, 8080, 8132, 9345, 10250, 22623, 22624, 50000];
-    const OTHER_NAMES: [&str; 12] = [
-        "ingress",
-        "router",
-        "etcd",
-        "apps",
-        "machine",
-        "konnectivity",
-        "supervisor",
-        "regist",
-        "dashboard",
-        "console",
-        "worker",
-        "traefik",
-    ];
-    const API_NAMES: [&str; 6] = ["api", "apiserver", "apiservers", "kubeapi", "masters", "controlplane"];
-    let on = |ports: &[u16]| backends.iter().any(|backend| ports.contains(&backend.address.port));
-    let name = hints.name.to_ascii_lowercase();
-    let other = on(&OTHER_PORTS) || OTHER_NAMES.iter().any(|other| name.contains(other));
-    let api = hints.likely
-        || hints.listen_port.is_some_and(|port| API_PORTS.contains(&port))
-        || name.split(['-', '_', '.']).any(|word| API_NAMES.contains(&word));
-    if on(&API_PORTS) || api && !other { PoolKind::Apiserver } else { PoolKind::Tcp }
 }

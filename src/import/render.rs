@@ -1,6 +1,7 @@
 //! Prints a plan as the file a person would have written: commented, and with the defaults left out.
 
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use super::address_set::{AccessLists, AddressSet};
 use super::notes::{NoteKind, Notes};
 use super::plan::{ConfigPlan, KeyFiles, PlannedBackend, PlannedListener, PlannedPool, PlannedRoute, free_name};
 use super::source::printable;
+use super::status_port::PlannedPort;
 use crate::config::{AccessLog, DEFAULT_SOCKET, Mode, PoolKind, ProxyVersion, Scheme, Timeouts};
 
 /// A list wider than this is written an item a line.
@@ -45,18 +47,10 @@ fn process(out: &mut Toml, plan: &ConfigPlan) {
     if let Some(workers) = plan.workers {
         out.key("workers", workers);
     }
-    if !plan.admin_addresses.is_empty() {
-        out.table("[admin]");
-        out.comment("Answers /healthz, /livez and /readyz, and serves the status page and /metrics.");
-        if plan.admin_addresses.iter().any(|address| !address.ip().is_loopback()) {
-            out.comment("Not on loopback: whoever reaches this port can read those admin pages.");
-        }
-        out.key("address", one_or_list(&plan.admin_addresses));
-        plan.admin_clients.iter().for_each(|clients| access(out, &clients.lists()));
-        if !plan.live_paths.is_empty() {
-            out.key("live_paths", strings(&plan.live_paths));
-        }
-    }
+    let admin = "Answers /healthz, /livez and /readyz, and serves the status page and /metrics.";
+    status_port(out, "[admin]", admin, &plan.status.admin_addresses(), &plan.status.admin);
+    let health = "Answers /healthz, /livez and /readyz, and shows nothing else.";
+    status_port(out, "[health_port]", health, &plan.status.health.addresses, &plan.status.health);
     let access_log = match &plan.access_log {
         None | Some(AccessLog::Off) => None,
         Some(AccessLog::Stderr) => Some("true".to_owned()),
@@ -69,6 +63,19 @@ fn process(out: &mut Toml, plan: &ConfigPlan) {
     if let Some(timeout) = plan.connect_timeout.filter(|timeout| *timeout != Timeouts::default().connect) {
         out.table("[timeouts]");
         out.key("connect", duration(timeout));
+    }
+}
+
+fn status_port(out: &mut Toml, header: &str, comment: &str, addresses: &[SocketAddr], port: &PlannedPort) {
+    if addresses.is_empty() {
+        return;
+    }
+    out.table(header);
+    out.comment(comment);
+    out.key("address", one_or_list(addresses));
+    port.clients.iter().for_each(|clients| access(out, &clients.lists()));
+    if !port.live_paths.is_empty() {
+        out.key("live_paths", strings(&port.live_paths));
     }
 }
 
@@ -87,7 +94,7 @@ fn pool(out: &mut Toml, name: &str, pool: &PlannedPool) {
     }
     health(out, pool);
     trust(out, pool);
-    if pool.mode == Mode::Terminate {
+    if pool.mode == Mode::Terminate && pool.merits_front_proxy() {
         identity(out, pool);
     }
 }
@@ -171,7 +178,14 @@ fn listener(out: &mut Toml, name: &str, listener: &PlannedListener, plan: &Confi
     if listener.routes.iter().any(|route| !route.clients.intersection(&denied).is_empty()) {
         lists = AccessLists { allow: listener.clients.networks(), deny: Vec::new() };
     }
+    if listener.is_strict() {
+        out.key("strict_sni", "true # a name that has no route is refused");
+        lists = AddressSet::all().lists();
+    }
     access(out, &lists);
+    if !listener.live_paths.is_empty() {
+        out.key("live_paths", strings(&listener.live_paths));
+    }
     if listener.proxy_protocol_from == AddressSet::all().networks() {
         out.comment("As in the old file, any peer can claim any address. List your outer load balancer's alone.");
     }
@@ -205,7 +219,7 @@ fn listener(out: &mut Toml, name: &str, listener: &PlannedListener, plan: &Confi
             out.key("mode", mode(pool));
         }
         out.key("pool", string(&plan.pools[pool].0));
-        if *clients != listener.clients {
+        if *clients != listener.clients || listener.is_strict() {
             let mut own = clients.lists();
             // Without an `allow` of its own, a route has the listener's.
             if own.allow.is_empty() && !lists.allow.is_empty() && !clients.is_empty() {

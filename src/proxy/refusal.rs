@@ -26,7 +26,10 @@ pub(crate) const MAX_HEADER_FIELDS: usize = 8192;
 /// A backend, and why it gave no answer.
 pub(crate) type FailedAttempt = (SocketAddr, Failure);
 
+/// Why a request gets apilb's own answer, and not a backend's.
 pub(crate) enum Refusal {
+    /// It is a health check, at one of the listener's `live_paths`. This alone is no error.
+    LivePath,
     BadRequest(&'static str),
     /// A part of HTTP that an apiserver refuses too, with this code.
     Unsupported(StatusCode, &'static str),
@@ -51,7 +54,7 @@ struct Description {
     code: StatusCode,
     /// Whether the client should try again by itself.
     retry: bool,
-    counter: OwnError,
+    counter: Option<OwnError>,
     end: End,
     message: String,
 }
@@ -73,7 +76,7 @@ impl Refusal {
         let client = context.conn.info.peer;
         match self {
             Self::LargeHeaders(limit) => report_large_headers(client, limit),
-            _ => counter.count(),
+            _ => counter.into_iter().for_each(OwnError::count),
         }
         if code.is_server_error()
             && let Some(count) = WARNINGS.due()
@@ -87,11 +90,14 @@ impl Refusal {
         context.end.set(end);
         // Spread out, so that the clients of a flood do not come back together.
         let seconds = if let Self::Overloaded(_) = self { fastrand::u32(2..=10) } else { 1 };
-        let body = status::failure(code, &message, retry.then_some(seconds));
+        let (content_type, body) = match self {
+            Self::LivePath => ("text/plain; charset=utf-8", message.into()),
+            _ => ("application/json", status::failure(code, &message, retry.then_some(seconds))),
+        };
         let mut response = Response::new(Bytes::new());
         *response.status_mut() = code;
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert(CONTENT_LENGTH, body.len().into());
         if retry {
             headers.insert(RETRY_AFTER, seconds.into());
@@ -106,18 +112,25 @@ impl Refusal {
         let refused = |code, counter, message: &str| Description {
             code,
             retry: false,
-            counter,
+            counter: Some(counter),
             end: End::Refused,
             message: message.into(),
         };
         let unavailable = |retry, counter, message| Description {
             code: StatusCode::SERVICE_UNAVAILABLE,
             retry,
-            counter,
+            counter: Some(counter),
             end: End::NoBackend,
             message,
         };
         match self {
+            Self::LivePath => Description {
+                code: StatusCode::OK,
+                retry: false,
+                counter: None,
+                end: End::Complete,
+                message: "ok\n".into(),
+            },
             Self::BadRequest(why) => refused(StatusCode::BAD_REQUEST, OwnError::BadRequest, why),
             Self::Unsupported(code, why) => refused(*code, OwnError::BadRequest, why),
             Self::LargeHeaders(limit) => {
@@ -182,7 +195,7 @@ impl Refusal {
                     (false, _) => (false, "; it may have been carried out, so it was not sent again"),
                 };
                 let message = format!("the apiserver did not answer the request ({tries}){outcome}");
-                Description { code, retry, counter: OwnError::BackendFailed, end, message }
+                Description { code, retry, counter: Some(OwnError::BackendFailed), end, message }
             }
         }
     }

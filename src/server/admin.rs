@@ -1,4 +1,4 @@
-//! The admin port: health, status and metrics, read-only, in plain HTTP.
+//! The admin port: health, status and metrics, read-only, in plain HTTP. The health port is the same without the pages.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -15,6 +15,7 @@ use super::listen_socket::ListenSocket;
 use super::process::{Process, ProcessPhase};
 use super::status::StatusReport;
 use super::{metrics, page};
+use crate::config::AdminPort;
 use crate::net::{Task, spawn_task};
 use crate::proxy::{Denial, DenialEffect};
 
@@ -26,7 +27,11 @@ pub(crate) async fn serve(process: Rc<Process>, socket: Rc<ListenSocket>) {
     let mut open = AdminConnections(VecDeque::new());
     loop {
         let (stream, peer) = socket.accept().await;
-        if process.config().admin.as_ref().is_some_and(|admin| !admin.filter.admits(peer.ip())) {
+        let config = process.config();
+        let Some(port) = config.admin.iter().position(|port| port.addresses.contains(&socket.key.address)) else {
+            continue;
+        };
+        if !config.admin[port].filter.admits(peer.ip()) {
             Denial::Address.report(DenialEffect::Refused, peer, "admin", None, None);
             continue;
         }
@@ -35,6 +40,7 @@ pub(crate) async fn serve(process: Rc<Process>, socket: Rc<ListenSocket>) {
         let service = service_fn(move |request| {
             std::future::ready(Ok::<_, Infallible>(answer(
                 &process,
+                &config.admin[port],
                 is_loopback,
                 request.method(),
                 request.uri().path(),
@@ -65,12 +71,11 @@ impl Drop for AdminConnections {
     }
 }
 
-fn answer(process: &Process, is_loopback: bool, method: &Method, path: &str) -> Response<String> {
+fn answer(process: &Process, port: &AdminPort, is_loopback: bool, method: &Method, path: &str) -> Response<String> {
     const TEXT: &str = "text/plain; charset=utf-8";
-    let is_live_path = || process.config().admin.iter().flat_map(|admin| &admin.live_paths).any(|live| live == path);
     let status = || {
         let mut status = StatusReport::of(process);
-        if !process.config().admin.as_ref().and_then(|admin| admin.show_users).unwrap_or(is_loopback) {
+        if !port.show_users.unwrap_or(is_loopback) {
             status.hide_users();
         }
         status
@@ -78,11 +83,11 @@ fn answer(process: &Process, is_loopback: bool, method: &Method, path: &str) -> 
     let mut response = match path {
         // HAProxy's health checks use OPTIONS unless told otherwise.
         _ if !matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) => {
-            let mut response = plain(StatusCode::METHOD_NOT_ALLOWED, TEXT, "the admin port is read-only\n");
+            let mut response = plain(StatusCode::METHOD_NOT_ALLOWED, TEXT, "this port is read-only\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, OPTIONS"));
             response
         }
-        _ if matches!(path, "/livez" | "/healthz") || is_live_path() => {
+        _ if matches!(path, "/livez" | "/healthz") || port.live_paths.contains(path) => {
             // keepalived must move the address once nothing listens on it, although open streams may still be finishing.
             if process.ports_closed.get() {
                 plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
@@ -95,6 +100,7 @@ fn answer(process: &Process, is_loopback: bool, method: &Method, path: &str) -> 
             plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
         }
         "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no backend is ready\n"),
+        _ if !port.has_pages => plain(StatusCode::NOT_FOUND, TEXT, "not found\n"),
         "/status" => plain(StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(status()))),
         "/metrics" => match metrics::render(&StatusReport::of(process), &process.pools()) {
             Ok(text) => plain(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),

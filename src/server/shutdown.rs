@@ -61,7 +61,7 @@ pub(crate) async fn run_until_stopped(process: &Rc<Process>, mut signals: Signal
                 let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
             }
             let config = process.config();
-            if is_sigterm && config.admin.is_some() { config.timeouts.shutdown_delay } else { Duration::ZERO }
+            if is_sigterm && !config.admin.is_empty() { config.timeouts.shutdown_delay } else { Duration::ZERO }
         }
         () = process.handed_over.notified() => tokio::select! {
             _ = timeout(process.config().timeouts.handover, until_obsolete(process)) => return cut_remaining_streams(process).await,

@@ -1,5 +1,7 @@
 //! `apilb import`. Each file in tests/import/ has beside it, as `.out`, the configuration and the notes that it yields.
 
+mod meaning;
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -135,6 +137,7 @@ async fn no_door_opens_without_the_flag() {
              backend twin\nserver a 192.0.2.11:6443 {option}"
         )
     };
+    let below_a = |other: &str| site(other, "").replace("n / {", "n /a/ {").replace("11:6443", "11:6443/");
     let doors = [
         ("nginx", 19, nginx_front("$name;", "ext-$name;")),
         ("nginx", 19, nginx_front("\"~CN=(?<name>[^,]+)\" $name", "CN=alice alice")),
@@ -159,19 +162,11 @@ async fn no_door_opens_without_the_flag() {
         ("haproxy", 4, twins("!inside", "")),
         ("haproxy", 4, twins("{ dst_port 6443 }", "disabled")),
         ("haproxy", 4, twins("{ dst_port 6443 }", "weight 0")),
-        (
-            "nginx",
-            2,
-            format!(
-                "{STREAM} server {{ listen 81; location /healthz {{ return 200; }}\nlocation / {{ return 403; }} }}"
-            ),
-        ),
         ("nginx", 2, STREAM.replace("listen", "allow office.test;\ndeny all; listen")),
         ("nginx", 2, format!("stream {{\ndeny ::ffff:192.0.2.9;\n{STREAM} }}")),
         ("nginx", 3, site("deny 192.0.2.9; set_real_ip_from 10.0.0.0/8;", "")),
         ("nginx", 3, site("deny all; satisfy any;", "auth_basic x;")),
         ("nginx", 3, site("deny all; location /version { allow all; proxy_pass https://192.0.2.11:6443; }", "")),
-        ("nginx", 2, format!("{STREAM} server {{ listen 81; location /up {{ return 200; }}\n{NGINX_PAGE} }}")),
         ("nginx", 3, site("auth_basic \"cluster\";", "")),
         ("nginx", 3, site("ssl_verify_client on; ssl_client_certificate ca.crt;", "")),
         ("nginx", 3, site("ssl_crl revoked.pem;", "")),
@@ -191,11 +186,17 @@ async fn no_door_opens_without_the_flag() {
         (
             "nginx",
             1,
-            format!("server {{ listen 443 ssl; ssl_reject_handshake on; }}\n{}", site("server_name a.test;", "")),
+            format!(
+                "server {{ listen 443 ssl; ssl_reject_handshake on; }}\n{}",
+                site("server_name a.test 192.0.2.1;", "")
+            ),
         ),
-        ("nginx", 1, map("a.test 192.0.2.11:6443;")),
-        ("nginx", 2, map("a.test \"\"; default 192.0.2.11:6443;")),
-        ("nginx", 2, format!("{STREAM} server {{ listen 81; location /healthz {{\ndeny all; return 200; }} }}")),
+        ("nginx", 2, map("\"\" 192.0.2.11:6443; a.test 192.0.2.11:6443;")),
+        ("nginx", 2, map("~^internal- \"\"; default 192.0.2.11:6443;")),
+        ("nginx", 7, site("", "") + "\n" + &site("server_name ~^admin; deny all;", "return 403;")),
+        ("nginx", 7, site("", "") + "\n" + &site("server_name 192.0.2.1; deny all;", "")),
+        ("nginx", 3, below_a("location /a/api { root /srv; }")),
+        ("nginx", 4, below_a("location /b/ { proxy_pass https://192.0.2.9:6443/; }")),
         ("haproxy", 4, format!("{LISTEN}tcp-request connection reject unless {{ src office.test }}")),
         ("haproxy", 4, format!("{LISTEN}tcp-request connection reject unless {{ src -f missing.lst }}")),
         ("haproxy", 4, format!("{LISTEN}tcp-request connection reject if {{ src_conn_cur gt 9 }}")),
@@ -203,15 +204,13 @@ async fn no_door_opens_without_the_flag() {
         ("haproxy", 5, format!("{LISTEN}tcp-request content accept if {{ rand(2) 0 }}\n{}", outsiders("content"))),
         ("haproxy", 5, format!("{LISTEN}tcp-request session set-src fc_pp_unique_id\n{}", outsiders("content"))),
         ("haproxy", 4, format!("{LISTEN}{}{EXPECT_PROXY}", outsiders("connection"))),
-        ("haproxy", 2, format!("{LISTEN}tcp-request content reject unless {{ req.ssl_sni a.test }}")),
         ("haproxy", 4, format!("{LISTEN}http-request deny unless {{ src 10.0.0.0/8 }}")),
         ("haproxy", 4, tls("") + "http-request deny if { path_end /exec } !{ src 10.0.0.0/8 }\nmode http"),
         ("haproxy", 4, twins("{ dst_port 6443 }", &format!("\n{}", outsiders("content")))),
-        ("haproxy", 7, format!("{LISTEN}{STATS}monitor-uri /up\nhttp-request deny unless {{ src 10.0.0.0/8 }}")),
         (
             "haproxy",
             10,
-            format!("{LISTEN}{STATS}stats uri /\n{}frontend up\nbind :81\nmonitor-uri /up", outsiders("connection")),
+            format!("{LISTEN}{STATS}monitor-uri /\n{}frontend up\nbind :81\nmonitor-uri /up", outsiders("connection")),
         ),
         ("haproxy", 2, LISTEN.replace("bind :6443", "bind :6443 interface eth1")),
         ("haproxy", 2, tls("ca-file ca.crt verify required")),
@@ -227,7 +226,7 @@ async fn no_door_opens_without_the_flag() {
         ("haproxy", 5, tls("") + "acl bad path_end /exec\nhttp-request deny if bad"),
         ("haproxy", 4, tls("") + "http-request auth"),
         ("haproxy", 4, tls("") + "http-request lua.check"),
-        ("haproxy", 1, format!("{by_name}backend api\nserver a 192.0.2.11:6443")),
+        ("haproxy", 1, format!("{by_name}use_backend api if {{ rand(2) 0 }}\nbackend api\nserver a 192.0.2.11:6443")),
         ("haproxy", 4, format!("{LISTEN}use_backend b if {{ src 192.0.2.9 }}\nbackend b\nserver b 192.0.2.2:6443")),
         ("haproxy", 4, format!("{LISTEN}use_backend closed if {{ rand(2) 0 }}\nbackend closed\n")),
     ];

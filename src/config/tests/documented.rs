@@ -7,9 +7,10 @@ use super::Folder;
 use crate::config::Config;
 
 /// Each table's heading in the manual, and the start of its keys' paths.
-const TABLES: [(&str, &str); 14] = [
+const TABLES: [(&str, &str); 15] = [
     ("Top level", ""),
     ("`[admin]`", "admin."),
+    ("`[health_port]`", "health_port."),
     ("`[log]`", "log."),
     ("`[limits]`", "limits."),
     ("`[timeouts]`", "timeouts."),

@@ -11,8 +11,9 @@ use super::{HaproxyImport, ProxySection, identity, time};
 use crate::config::{HostPort, Mode, PoolKind, ProxyVersion, Scheme};
 use crate::import::address;
 use crate::import::directive::Directive;
+use crate::import::kind::KindHints;
 use crate::import::notes::{NoteKind, Notes, Translated, listed, texts};
-use crate::import::plan::{KindHints, PlannedBackend, PlannedPool};
+use crate::import::plan::{PlannedBackend, PlannedPool};
 use crate::import::source::ImportError;
 
 /// Keywords that can differ between a pool's servers.
@@ -67,13 +68,17 @@ pub(crate) fn add(
     }
     let check = CheckLines::read(proxy, &checked)?;
     let alone = cx.proxies.iter().filter(|proxy| proxy.section.children().iter().any(is_server)).count() == 1;
-    let likely = match &check.path {
-        Some(path) if check.tls.is_some() => alone || matches!(path.as_str(), "/readyz" | "/livez"),
-        Some(_) if check.port.is_none() => false,
-        _ => alone,
+    let path = check.path.as_deref();
+    // An apiserver's own port does not answer a check in plain HTTP.
+    let speaks_plain_http = path.is_some() && check.tls.is_none() && check.port.is_none() && !front.tls;
+    let hints = KindHints {
+        name: proxy.name(),
+        listen_port: front.addresses[0].port(),
+        is_alone: alone && !speaks_plain_http,
+        is_checked_as_apiserver: check.tls.is_some() && matches!(path, Some("/readyz" | "/livez")),
+        is_terminated: front.tls,
+        has_apiserver_port: cx.has_apiserver_port,
     };
-    let hints =
-        KindHints { name: proxy.name(), listen_port: Some(front.addresses[0].port()), likely: likely || front.tls };
     let mut pool = PlannedPool::new(backends, if front.tls { Mode::Terminate } else { Mode::Passthrough }, &hints);
     pool.send_proxy_protocol = match first.options.last_of("send-proxy* no-send-proxy*").map(|keyword| keyword.name) {
         Some("send-proxy") => Some(ProxyVersion::V1),

@@ -68,7 +68,7 @@ fn disposition(line: &Directive) -> Result<Disposition, ImportError> {
         ["stats", ..] => Disposition::left_out(texts::STATISTICS),
         ["monitor", "fail", ..] => Disposition::left_out("ask apilb's /readyz, which fails when no backend is usable"),
         ["monitor-uri", ..] => {
-            Disposition::left_out("on a port with backends, apilb passes every path on; see [admin]")
+            Disposition::left_out("apilb answers a path itself only where it ends TLS; see [health_port]")
         }
         ["http-check", "send", ..] if words.contains(&"hdr") || words.contains(&"body") => {
             Disposition::left_out(texts::PROBE_HEADERS)
@@ -104,6 +104,9 @@ fn rule(keyword: &str, action: &[&str]) -> Disposition {
         }
         [_, header, ..] if keyword == "http-request" && (name.ends_with("-header") || name == "replace-value") => {
             Disposition::request_header(&format!("{keyword} {name}"), header, name == "del-header")
+        }
+        _ if listed("set-path* set-uri set-query replace-path* replace-uri", name) => {
+            Disposition::restriction(texts::REWRITE)
         }
         _ if listed(HARMLESS_ACTIONS, name) => Disposition::left_out("apilb has no equal"),
         _ if action.contains(&"src") => Disposition::restriction(texts::BY_ADDRESS),

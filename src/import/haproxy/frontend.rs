@@ -1,12 +1,10 @@
 //! A `frontend` or `listen` section: listeners with routes by name, or a health port.
 
-use std::net::IpAddr;
-
 use super::access::{self, RequestRules};
 use super::backend::{self, FrontendSide};
 use super::bind::Bind;
 use super::condition::{self, Condition, Facts, NamePattern};
-use super::{HaproxyImport, ProxySection, identity};
+use super::{HaproxyImport, ProxySection, health, identity};
 use crate::config::PoolKind;
 use crate::import::address_set::AddressSet;
 use crate::import::directive::Directive;
@@ -22,6 +20,14 @@ struct BackendRules<'a> {
     other: Vec<ConditionalRule<'a, ()>>,
     /// Who is sent to any server.
     clients: AddressSet,
+}
+
+impl<'a> BackendRules<'a> {
+    /// The backends that could be the listener's pool, the default first.
+    fn candidates(&self) -> impl Iterator<Item = &'a ProxySection<'a>> {
+        let ruled = self.by_name.iter().map(|rule| rule.backend).chain(self.other.iter().map(|rule| rule.backend));
+        self.default.into_iter().chain(ruled).filter(|backend| has_servers(backend))
+    }
 }
 
 /// A backend that became a pool, with the rules that it has of its own.
@@ -54,22 +60,21 @@ pub(crate) fn translate<'a>(
         return Ok(Vec::new());
     }
     let routing = routing(proxy, cx)?;
-    let candidates =
-        routing.by_name.iter().map(|rule| rule.backend).chain(routing.other.iter().map(|rule| rule.backend));
-    let Some(main) = routing.default.into_iter().chain(candidates).next() else {
-        let imported = health_port(proxy, &binds, cx)?;
-        // A port with a password keeps only its loopback addresses.
-        for bind in binds.iter_mut().filter(|bind| imported && !bind.tls) {
-            let is_lost = |ip: IpAddr| has_password(proxy) && !ip.is_loopback() && !ip.is_unspecified();
-            bind.addresses.retain(|address| is_lost(address.ip()));
+    if routing.candidates().next().is_none() {
+        match health::port(proxy, &mut binds, cx)? {
+            Ok(()) => routing
+                .by_name
+                .iter()
+                .for_each(|rule| cx.notes.add(NoteKind::LeftOut, rule.line, "its backend has no servers")),
+            Err(why) => leave_out(proxy, why, cx),
         }
         return Ok(binds);
-    };
+    }
 
     let count = binds.len();
     let mut refused = Vec::new();
     for bind in binds {
-        match listener(proxy, &bind, main, &routing, cx)? {
+        match listener(proxy, &bind, &routing, cx)? {
             Ok(listener) => cx.plan.add_listener(listener, bind.line, cx.notes),
             Err(why) => refused.push((bind, why)),
         }
@@ -79,10 +84,6 @@ pub(crate) fn translate<'a>(
         return Ok(refused.into_iter().map(|(bind, _)| bind).collect());
     }
     refused.iter().for_each(|(bind, why)| cx.notes.add(NoteKind::LeftOut, bind.line, *why));
-    if routing.default.is_none() {
-        let text = format!("it has no default backend: {}", texts::OTHER_NAMES);
-        cx.notes.add(NoteKind::Restriction, proxy.section, text);
-    }
     proxy.section.take();
     Ok(refused.into_iter().map(|(bind, _)| bind).collect())
 }
@@ -105,11 +106,11 @@ fn routing<'a>(proxy: &'a ProxySection<'a>, cx: &mut HaproxyImport<'a>) -> Resul
                 routing.default = Some(backend);
                 break;
             }
-            _ if !has_servers(backend) => {
-                cx.notes.add(NoteKind::Restriction, line, format!("its backend has no servers; {}", texts::RULE));
-            }
             condition => match Condition::read(condition, proxy, cx).names() {
                 Some(names) => routing.by_name.push(ConditionalRule { line, when: names, backend }),
+                None if !has_servers(backend) => {
+                    cx.notes.add(NoteKind::Restriction, line, format!("its backend has no servers; {}", texts::RULE));
+                }
                 None => routing.other.push(ConditionalRule { line, when: (), backend }),
             },
         }
@@ -152,13 +153,9 @@ fn allow_list<'a>(
 fn listener<'a>(
     proxy: &'a ProxySection<'a>,
     bind: &Bind,
-    main: &'a ProxySection<'a>,
     routing: &BackendRules<'a>,
     cx: &mut HaproxyImport<'a>,
 ) -> Result<Translated<PlannedListener>, ImportError> {
-    // One set of servers is often split over backends that differ in how they connect. apilb makes that choice itself.
-    let (equivalents, strangers): (Vec<_>, Vec<_>) =
-        routing.other.iter().partition(|rule| routing.default.is_some() && backend::same_servers(main, rule.backend));
     let front = FrontendSide {
         proxy,
         tls: bind.tls,
@@ -166,10 +163,35 @@ fn listener<'a>(
         client_ca: bind.client_ca(cx),
         crl: bind.crl(cx),
     };
-    let pool = match backend::add(main, &equivalents.iter().map(|rule| rule.backend).collect::<Vec<_>>(), &front, cx)? {
-        Ok(pool) => pool,
-        Err(why) => return Ok(Err(why)),
-    };
+    let is_default = |backend: &ProxySection| routing.default.is_some_and(|default| std::ptr::eq(default, backend));
+    // One set of servers is often split over backends that differ in how they connect. apilb makes that choice itself.
+    let is_twin =
+        |main: &ProxySection, rule: &ConditionalRule<()>| is_default(main) && backend::same_servers(main, rule.backend);
+    let (mut chosen, mut first_refusal) = (None, None);
+    for main in routing.candidates() {
+        let twins: Vec<_> = routing.other.iter().filter(|rule| is_twin(main, rule)).map(|rule| rule.backend).collect();
+        match backend::add(main, &twins, &front, cx)? {
+            Ok(pool) => {
+                chosen = Some((main, pool));
+                break;
+            }
+            Err(why) => _ = first_refusal.get_or_insert(why),
+        }
+    }
+    let Some((main, pool)) = chosen else { return Ok(Err(first_refusal.unwrap_or("it leads to no server"))) };
+    if let (Some(_), Some(why)) = (routing.default, first_refusal) {
+        cx.notes.add(NoteKind::LeftOut, proxy.section, format!("its default backend: {why}"));
+    }
+    let (equivalents, strangers): (Vec<_>, Vec<_>) = routing.other.iter().partition(|rule| is_twin(main, rule));
+    let is_plain_http = proxy.is_http() && !bind.tls;
+    let refuses_other_names = !is_default(main) && strangers.is_empty() && !is_plain_http;
+    if !is_default(main) && !refuses_other_names {
+        cx.notes.add(
+            NoteKind::Restriction,
+            proxy.section,
+            format!("it has no default backend: {}", texts::OTHER_NAMES),
+        );
+    }
     let mut listener = PlannedListener { pool, ..bind.listener(cx)? };
     for rule in &equivalents {
         let text = format!("it has the same servers as `{}`, so the two are one pool", main.name());
@@ -199,17 +221,19 @@ fn listener<'a>(
             cx.notes.add(NoteKind::LeftOut, rule.line, text);
             continue;
         }
-        let added = if proxy.is_http() && !bind.tls {
-            Err("apilb routes by SNI, which plain HTTP lacks")
-        } else {
-            backend::add(rule.backend, &[], &front, cx)?
-        };
-        match added {
-            Err(why) => {
-                cx.notes.add(NoteKind::Restriction, rule.line, format!("{why}; these names now reach the pool"))
-            }
-            Ok(pool) => routed.push((&rule.when[..], RuledPool { pool, rules: RequestRules::read(rule.backend, cx) })),
+        if is_plain_http {
+            let text = "apilb routes by SNI, which plain HTTP lacks; these names now reach the pool";
+            cx.notes.add(NoteKind::Restriction, rule.line, text);
+            continue;
         }
+        let added = backend::add(rule.backend, &[], &front, cx)?;
+        if let Err(why) = added {
+            cx.notes.add(NoteKind::LeftOut, rule.line, format!("{why}, so apilb refuses these names"));
+        }
+        routed.push((
+            &rule.when[..],
+            added.ok().map(|pool| RuledPool { pool, rules: RequestRules::read(rule.backend, cx) }),
+        ));
     }
     let default = RuledPool { pool, rules: RequestRules::read(main, cx) };
     let own = RequestRules::read(proxy, cx);
@@ -222,14 +246,20 @@ fn listener<'a>(
         let frontend = everywhere.intersection(&own.clients(facts, cx.notes));
         frontend.intersection(&to.rules.backend_clients(&own, facts, cx.notes))
     };
-    listener.clients = admitted("", &default, cx);
-    let destinations = routed.iter().map(|(_, to)| to).chain([&default]);
+    let fallback = (!refuses_other_names).then_some(&default);
+    listener.clients = fallback.map_or(AddressSet::none(), |to| admitted("", to, cx));
+    let destinations = routed.iter().filter_map(|(_, to)| to.as_ref()).chain([&default]);
     let tested = own.tested_names().chain(destinations.flat_map(|to| to.rules.tested_names()));
     for NamePattern { name, .. } in routed.iter().flat_map(|(names, _)| *names).chain(tested) {
         // HAProxy takes the first rule that matches, and apilb the most exact.
         let first = routed.iter().find(|(names, _)| names.iter().any(|pattern| pattern.matches(name)));
-        let to = first.map_or(&default, |(_, to)| to);
-        listener.add_route(PlannedRoute { name: name.clone(), pool: to.pool, clients: admitted(name, to, cx) });
+        listener.add_route(match first.map_or(fallback, |(_, to)| to.as_ref()) {
+            Some(to) => PlannedRoute { name: name.clone(), pool: to.pool, clients: admitted(name, to, cx) },
+            None => PlannedRoute::refused(name.clone(), pool),
+        });
+    }
+    if bind.tls && proxy.is_http() {
+        health::add_live_paths(proxy, &mut listener, cx.notes);
     }
     for rule in equivalents {
         let twin = RuledPool { pool, rules: RequestRules::read(rule.backend, cx) };
@@ -240,81 +270,6 @@ fn listener<'a>(
         }
     }
     Ok(Ok(listener))
-}
-
-/// Whether the statistics page has a guard of its own, or the section asks for a password.
-fn has_password(proxy: &ProxySection) -> bool {
-    let guards = [["stats", "auth"], ["stats", "http-request"], ["stats", "scope"], ["http-request", "auth"]];
-    guards.iter().any(|words| !proxy.lines.all(words).is_empty())
-}
-
-/// Imports the section as the admin port if it only serves health checks or statistics, and returns whether it did.
-fn health_port(proxy: &ProxySection, binds: &[Bind], cx: &mut HaproxyImport) -> Result<bool, ImportError> {
-    let lines = &proxy.lines;
-    let monitor = lines.take(&["monitor-uri"]);
-    let mut statistics = lines.all(&["stats"]);
-    statistics.extend(lines.all(&["http-request", "use-service", "prometheus-exporter"]));
-    let answers = lines.all(&["http-request", "return", "status", "200"]);
-    if monitor.is_none() && statistics.is_empty() && answers.is_empty() {
-        leave_out(proxy, "it leads to no server that apilb can find, and is no health port", cx);
-        return Ok(false);
-    }
-    if binds.iter().all(|bind| bind.tls) {
-        leave_out(proxy, "apilb's admin port speaks plain HTTP alone", cx);
-        return Ok(false);
-    }
-    let rules = RequestRules::read(proxy, cx);
-    let peers = rules.peers(cx.notes);
-    let clients = peers.intersection(&rules.clients(Facts::ADDRESS, cx.notes));
-    // `monitor-uri` answers before any `http-request` rule runs.
-    if let Some(monitor) = monitor
-        && !has_password(proxy)
-        && clients != peers.intersection(&rules.tcp_clients(Facts::ADDRESS, cx.notes))
-    {
-        let text = "this path was open to more clients than the rest of the port, and [admin] has one `allow` for all";
-        cx.notes.add(NoteKind::Restriction, monitor, text);
-    }
-    for bind in binds {
-        if bind.tls {
-            cx.notes.add(NoteKind::LeftOut, bind.line, "apilb's admin port speaks plain HTTP alone");
-            continue;
-        }
-        if bind.listener(cx)?.require_proxy_protocol {
-            let kind = if clients == peers { NoteKind::LeftOut } else { NoteKind::Restriction };
-            cx.notes.add(kind, bind.line, "`accept-proxy`: the admin port takes no PROXY header");
-        }
-        if has_password(proxy) {
-            cx.plan.add_private_admin(&bind.addresses, bind.line, cx.notes);
-        } else {
-            cx.plan.add_admin(&bind.addresses, &clients, bind.line, cx.notes);
-        }
-    }
-    if let Some(monitor) = monitor {
-        cx.plan.add_live_path(monitor.value()?, monitor, cx.notes);
-    }
-    for answer in answers {
-        match answer.words()[..] {
-            [.., "if", "{", "path" | "path_beg", path, "}"] => cx.plan.add_live_path(path, answer, cx.notes),
-            ref words if words.contains(&"if") || words.contains(&"unless") => {}
-            _ => cx.plan.add_live_path("/", answer, cx.notes),
-        }
-    }
-    // An inherited line may guard another section too, so it is left for the last sweep.
-    if has_password(proxy) {
-        proxy.section.named("http-request").filter(|line| line.arg(0) == "auth").for_each(Directive::take_tree);
-    }
-    for line in statistics {
-        match line.arg(0) {
-            "uri" | "enable" | "use-service" => cx.notes.add(NoteKind::Changed, line, texts::STATISTICS),
-            "auth" | "http-request" | "scope" => {
-                cx.notes.add(NoteKind::LeftOut, line, "the admin pages have no password")
-            }
-            "admin" => cx.notes.add(NoteKind::LeftOut, line, "the admin port changes nothing; see `apilb drain`"),
-            _ => cx.notes.not_needed(&format!("stats {}", line.take().arg(0))),
-        }
-    }
-    proxy.section.take();
-    Ok(true)
 }
 
 /// A `listen` section whose ports are left out can still be another frontend's backend, and then its rules count.

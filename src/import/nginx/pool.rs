@@ -1,15 +1,18 @@
 //! Makes a pool of what a `proxy_pass` leads to, with the TLS and identity settings in force there.
 
-use super::server::{ListenSide, split_port};
+use super::role::ListenSide;
+use super::syntax::split_port;
 use super::{NginxImport, Scope};
 use crate::config::{HostPort, Mode, PoolKind, ProxyVersion};
 use crate::import::address;
 use crate::import::directive::Directive;
+use crate::import::kind::KindHints;
 use crate::import::notes::{NoteKind, Translated, texts};
-use crate::import::plan::{KeyFiles, KindHints, PlannedBackend, PlannedPool};
+use crate::import::plan::{KeyFiles, PlannedBackend, PlannedPool};
 use crate::import::source::ImportError;
 
 pub(crate) const BY_VARIABLE: &str = "a variable chooses its backend";
+pub(crate) const NO_BACKEND: &str = "it leads to no backend";
 
 pub(crate) struct ProxyPass<'a> {
     pub at: &'a Directive,
@@ -30,14 +33,26 @@ pub(crate) fn add(scope: &Scope, to: &ProxyPass, cx: &mut NginxImport) -> Result
         None => vec![direct(to, cx)?],
     };
     if backends.is_empty() {
-        return Ok(Err("it leads to no backend"));
+        return Ok(Err(NO_BACKEND));
     }
     let mode = if to.front.tls { Mode::Terminate } else { Mode::Passthrough };
     let name = if upstream.is_some() { to.target } else { split_port(to.target).0 };
-    let hints = KindHints { name, listen_port: Some(to.front.port), likely: to.front.tls || cx.one_pool };
+    let hints = KindHints {
+        name,
+        listen_port: to.front.port,
+        is_alone: cx.one_pool,
+        is_checked_as_apiserver: false,
+        is_terminated: to.front.tls,
+        has_apiserver_port: cx.has_apiserver_port,
+    };
     let mut pool = PlannedPool::new(backends, mode, &hints);
-    if !to.http && scope.is_on("proxy_protocol") {
-        pool.send_proxy_protocol = Some(ProxyVersion::V1);
+    if !to.http {
+        pool.send_proxy_protocol = match scope.take("proxy_protocol").map(|version| version.arg(0).to_ascii_lowercase())
+        {
+            Some(version) if version == "on" => Some(ProxyVersion::V1),
+            Some(version) if version == "v2" => Some(ProxyVersion::V2),
+            _ => None,
+        };
     }
     if pool.send_proxy_protocol.is_some() || to.http && !to.front.tls {
         pool.kind = PoolKind::Tcp;
@@ -51,8 +66,8 @@ pub(crate) fn add(scope: &Scope, to: &ProxyPass, cx: &mut NginxImport) -> Result
         if let Some(crl) = scope.take("ssl_crl") {
             pool.keep_crl(cx.file(crl)?, crl, cx.notes);
         }
-        pool.note_gaps(to.at, cx.notes);
     }
+    pool.note_gaps(to.at, cx.notes);
     for directive in upstream.iter().flat_map(|upstream| upstream.children()) {
         if matches!(&*directive.name, "hash" | "ip_hash" | "sticky") {
             pool.keep_affinity(directive, cx.notes);
@@ -189,8 +204,19 @@ fn verification(
 
 /// A client certificate towards the apiserver is a front proxy's only where the file also passes on the client's name.
 fn identity(scope: &Scope, pool: &mut PlannedPool, cx: &mut NginxImport) -> Result<(), ImportError> {
-    if let Some(ca) = scope.take("ssl_client_certificate") {
-        pool.client_ca = Some(cx.file(ca)?);
+    let authorities =
+        ["ssl_client_certificate", "ssl_trusted_certificate"].map(|name| scope.all(name).first().copied());
+    let asks_for_certificate = scope.all("ssl_verify_client").iter().any(|verify| verify.arg(0) != "off");
+    match authorities {
+        [Some(unused), _] if !asks_for_certificate => {
+            cx.notes.add(
+                NoteKind::LeftOut,
+                unused,
+                "without `ssl_verify_client`, no client was asked for a certificate",
+            );
+        }
+        [Some(ca), _] | [None, Some(ca)] if asks_for_certificate => pool.client_ca = Some(cx.file(ca.take())?),
+        _ => {}
     }
     let (Some(cert), Some(key)) = (scope.take("proxy_ssl_certificate"), scope.take("proxy_ssl_certificate_key")) else {
         return Ok(());

@@ -1,15 +1,12 @@
 //! One `server` block: where it listens, its names and its certificate. `stream` and `web` say what it does.
 
 use std::net::SocketAddr;
-use std::path::Path;
 
-use ipnet::IpNet;
-
-use super::access::AccessDirectives;
-use super::{NginxImport, Scope, catalog, stream, syntax, web};
-use crate::config::AccessLog;
+use super::names::{ServerNames, unroutable};
+use super::role::{ListenSide, ProxySettings, ServerRole};
+use super::syntax::split_port;
+use super::{NginxImport, Scope, catalog, stream, web};
 use crate::import::address;
-use crate::import::address_set::AddressSet;
 use crate::import::directive::Directive;
 use crate::import::notes::NoteKind;
 use crate::import::plan::KeyFiles;
@@ -19,7 +16,9 @@ pub(crate) struct ServerBlock<'a> {
     pub at: &'a Directive,
     pub stream: bool,
     pub listens: Vec<Listen<'a>>,
-    pub names: Vec<String>,
+    pub names: ServerNames<'a>,
+    /// It learns the name in the ClientHello: it ends TLS, or has `ssl_preread on`.
+    pub sees_sni: bool,
     pub role: ServerRole<'a>,
     /// Something in it keeps clients out.
     pub restricts_access: bool,
@@ -31,41 +30,6 @@ pub(crate) struct Listen<'a> {
     pub default: bool,
     pub proxy_protocol: bool,
     tls: bool,
-}
-
-pub(crate) enum ServerRole<'a> {
-    Proxy(ProxySettings<'a>),
-    /// It only answers health checks.
-    Health(HealthAccess),
-    /// Nothing that apilb does, for this reason.
-    Unsupported(&'static str),
-}
-
-/// Who may use a health port.
-pub(crate) enum HealthAccess {
-    From(AddressSet),
-    /// Its statistics page asks for a password.
-    Password,
-}
-
-#[derive(Default)]
-pub(crate) struct ProxySettings<'a> {
-    pub access: AccessDirectives<'a>,
-    /// `real_ip_header` replaces the address that the rules judge.
-    pub address_from_http_header: bool,
-    pub pool: usize,
-    pub routes: Vec<(String, usize)>,
-    pub certificate: Option<KeyFiles>,
-    pub tls13_only: bool,
-    pub proxy_protocol_from: Vec<IpNet>,
-    pub forwarded_for_from: Vec<IpNet>,
-}
-
-/// The side of a server that faces clients.
-#[derive(Clone, Copy)]
-pub(crate) struct ListenSide {
-    pub tls: bool,
-    pub port: u16,
 }
 
 impl<'a> ServerBlock<'a> {
@@ -96,6 +60,9 @@ impl<'a> ServerBlock<'a> {
         let certificate = if tls { certificate(&scope, cx)? } else { None };
         let mut role = match listens.iter().find(|listen| listen.tls == tls) {
             None => ServerRole::Unsupported("it listens on no TCP port"),
+            Some(_) if tls && scope.is_on("ssl_reject_handshake") => {
+                ServerRole::Unsupported("it refuses every handshake")
+            }
             Some(_) if tls && certificate.is_none() => {
                 ServerRole::Unsupported("it names no file for its certificate and key")
             }
@@ -105,60 +72,28 @@ impl<'a> ServerBlock<'a> {
             }
         };
         let restricts_access = at.tree().into_iter().any(catalog::restricts);
-        let mut names = Vec::new();
+        let names = ServerNames::read(at);
+        let sees_sni = tls || stream && scope.all("ssl_preread").iter().any(|flag| flag.arg(0) == "on");
         match &mut role {
             ServerRole::Unsupported(why) => cx.notes.leave_out(at, why),
-            ServerRole::Health(_) => {}
+            ServerRole::Status(_) => {}
             ServerRole::Proxy(proxy) => {
                 for plain in listens.extract_if(.., |listen| listen.tls != tls) {
                     cx.notes.add(NoteKind::LeftOut, plain.at, "apilb does not take plain HTTP for an apiserver");
                 }
-                names = server_names(at, cx);
+                for (line, pattern) in &names.unroutable {
+                    cx.notes.add(NoteKind::LeftOut, line, unroutable(pattern));
+                }
                 proxy.certificate = certificate;
-                proxy.tls13_only = tls && scope.take("ssl_protocols").is_some_and(|list| list.args == ["TLSv1.3"]);
+                proxy.tls13_only = tls && is_tls13_only(&scope, cx);
                 trusted_peers(&scope, stream, proxy, cx);
             }
         }
-        Ok(Self { at, stream, listens, names, role, restricts_access })
+        Ok(Self { at, stream, listens, names, sees_sni, role, restricts_access })
     }
 
     pub(crate) fn proxy(&self) -> Option<&ProxySettings<'a>> {
         if let ServerRole::Proxy(proxy) = &self.role { Some(proxy) } else { None }
-    }
-}
-
-/// Carries over what apilb sets once for the process: the connect timeout and the access log.
-pub(crate) fn process_settings(scope: &Scope, cx: &mut NginxImport) -> Result<(), ImportError> {
-    if let Some(timeout) = scope.take("proxy_connect_timeout") {
-        cx.plan.add_connect_timeout(time(timeout)?, timeout, cx.notes);
-    }
-    let Some(log) = scope.take("access_log").filter(|log| log.arg(0) != "off") else { return Ok(()) };
-    let path = Path::new(log.arg(0));
-    let is_file = path.is_absolute() && !path.starts_with("/dev") && !log.arg(0).contains('$');
-    let target = match log.arg(0) {
-        "/dev/null" => return Ok(()),
-        _ if is_file && path.parent().is_some_and(Path::is_dir) => AccessLog::File(path.to_owned()),
-        _ => AccessLog::Stderr,
-    };
-    let text = match cx.plan.access_log.get_or_insert(target) {
-        AccessLog::File(path) => format!("apilb writes one access log, in its own format, to {}", path.display()),
-        _ => "apilb writes one access log, in its own format, to standard error".to_owned(),
-    };
-    cx.notes.add(NoteKind::Changed, log, text);
-    Ok(())
-}
-
-/// The value of a directive such as `proxy_timeout`.
-pub(crate) fn time(directive: &Directive) -> Result<std::time::Duration, ImportError> {
-    let text = directive.value()?;
-    syntax::duration(text).ok_or_else(|| directive.error(format!("`{text}` is not a time, such as 30s or 10m")))
-}
-
-/// Splits `HOST:PORT`, `[V6]:PORT`, `[V6]` or `HOST`.
-pub(crate) fn split_port(text: &str) -> (&str, Option<&str>) {
-    match text.rsplit_once(':') {
-        Some((host, port)) if !text.ends_with(']') => (host, Some(port)),
-        _ => (text, None),
     }
 }
 
@@ -201,34 +136,12 @@ fn certificate(scope: &Scope, cx: &mut NginxImport) -> Result<Option<KeyFiles>, 
     Ok(Some(KeyFiles { cert: cx.file(cert)?, key: cx.file(key)? }))
 }
 
-fn server_names(server: &Directive, cx: &mut NginxImport) -> Vec<String> {
-    let mut names = Vec::new();
-    for directive in server.named("server_name") {
-        for text in &directive.take().args {
-            let catch_all = matches!(text.as_str(), "_" | "") || address::network(text).is_some();
-            match host_patterns(text) {
-                _ if catch_all => {}
-                Some(found) => names.extend(found.into_iter().filter(|name| !names.contains(name)).collect::<Vec<_>>()),
-                None => cx.notes.add(NoteKind::LeftOut, directive, unroutable(text)),
-            }
-        }
+fn is_tls13_only(scope: &Scope, cx: &mut NginxImport) -> bool {
+    let Some(list) = scope.take("ssl_protocols") else { return false };
+    if list.args.iter().any(|version| !matches!(version.as_str(), "TLSv1.2" | "TLSv1.3")) {
+        cx.notes.add(NoteKind::Changed, list, "apilb speaks TLS 1.2 and 1.3 alone, as an apiserver does");
     }
-    names
-}
-
-/// The names that one of nginx's host patterns stands for, where apilb can say the same.
-pub(crate) fn host_patterns(text: &str) -> Option<Vec<String>> {
-    if let Some(regex) = text.strip_prefix('~') {
-        return Some(vec![address::server_name_of_regex(regex.trim_start_matches('*'))?]);
-    }
-    match text.strip_prefix('.') {
-        Some(domain) => Some(vec![address::server_name(domain)?, address::server_name(&format!("*.{domain}"))?]),
-        None => Some(vec![address::server_name(text)?]),
-    }
-}
-
-pub(crate) fn unroutable(pattern: &str) -> String {
-    format!("apilb matches exact names and `*.` wildcards, so what `{pattern}` matched now goes to the listener's pool")
+    list.args == ["TLSv1.3"]
 }
 
 fn trusted_peers(scope: &Scope, stream: bool, proxy: &mut ProxySettings, cx: &mut NginxImport) {
@@ -247,6 +160,12 @@ fn trusted_peers(scope: &Scope, stream: bool, proxy: &mut ProxySettings, cx: &mu
     let by_http_header = !stream && header.is_none_or(|header| header.arg(0) != "proxy_protocol");
     proxy.address_from_http_header = by_http_header && !networks.is_empty();
     if proxy.certificate.is_some() && by_http_header {
+        let is_forwarded_for = header.is_some_and(|header| header.arg(0).eq_ignore_ascii_case("x-forwarded-for"));
+        if let Some(line) = scope.all("set_real_ip_from").first().filter(|_| !is_forwarded_for) {
+            let text =
+                "apilb passes on these peers' X-Forwarded-For, and takes a client's address from no other header";
+            cx.notes.add(NoteKind::Changed, header.unwrap_or(line), text);
+        }
         proxy.forwarded_for_from.clone_from(&networks);
     }
     proxy.proxy_protocol_from = networks;

@@ -1,8 +1,9 @@
 //! A `stream` server: one destination, or a `map` from the name in the ClientHello to several.
 
 use super::access::AccessDirectives;
+use super::names::{host_patterns, unroutable};
 use super::pool::{self, ProxyPass};
-use super::server::{self, ListenSide, ProxySettings, ServerRole};
+use super::role::{self, ListenSide, ProxySettings, ServerRole};
 use super::{NginxImport, Scope};
 use crate::import::directive::Directive;
 use crate::import::notes::{NoteKind, texts};
@@ -35,7 +36,7 @@ pub(crate) fn role<'a>(
     };
     if let ServerRole::Proxy(proxy) = &mut role {
         proxy.access = AccessDirectives::read(scope, cx.notes);
-        server::process_settings(scope, cx)?;
+        role::process_settings(scope, cx)?;
         if scope.all("proxy_timeout").is_empty() {
             let text = "by default, `proxy_timeout` cut an exec or a watch that was quiet for 10m; apilb does not";
             cx.notes.add(NoteKind::Improved, pass, text);
@@ -54,7 +55,9 @@ fn mapped<'a>(
     let prereads = scope.is_on("ssl_preread") && !front.tls;
     let sees_names = if map.arg(0) == "$ssl_server_name" { front.tls } else { prereads };
     let (mut default, mut nameless) = (None, None);
-    let mut routes: Vec<(String, usize)> = Vec::new();
+    let mut routes: Vec<(String, Option<usize>)> = Vec::new();
+    let default_target = map.named("default").next().map(|default| default.arg(0));
+    let has_default = default_target.is_some_and(|target| pool::exists(scope, target));
     // nginx tries names and wildcards before any regular expression, and those in the file's order.
     let (regexes, plain): (Vec<_>, Vec<_>) = map.children().iter().partition(|entry| entry.name.starts_with('~'));
     for entry in plain.into_iter().chain(regexes) {
@@ -72,47 +75,43 @@ fn mapped<'a>(
                 cx.notes.add(NoteKind::LeftOut, entry, "without `hostnames` in the map, this never matched");
                 continue;
             }
-            _ => server::host_patterns(key),
+            _ => host_patterns(key),
         };
         let destination = ProxyPass { at: entry, target: entry.value()?, front, http: false };
-        let added = match names {
-            Some(_) => pool::add(scope, &destination, cx)?,
-            None if pool::exists(scope, destination.target) => {
-                let as_default = map.named("default").any(|default| default.arg(0) == destination.target);
-                let kind = if as_default { NoteKind::LeftOut } else { NoteKind::Restriction };
-                cx.notes.add(kind, entry, server::unroutable(key));
-                continue;
-            }
-            None => Err("it names no backend"),
+        let Some(names) = names else {
+            // With no default such a name is now refused, which lets nobody in.
+            let is_harmless = !has_default || default_target == Some(destination.target);
+            cx.notes.add(if is_harmless { NoteKind::LeftOut } else { NoteKind::Restriction }, entry, unroutable(key));
+            continue;
         };
-        match (added, key) {
-            (Ok(pool), "default") => default = Some(pool),
-            (Ok(pool), "") => nameless = Some((entry, pool)),
-            (Ok(pool), _) => {
-                for name in names.into_iter().flatten() {
+        let added = pool::add(scope, &destination, cx)?;
+        if let Err(why) = added
+            && why != pool::NO_BACKEND
+        {
+            cx.notes.add(NoteKind::LeftOut, entry, format!("{why}, so apilb refuses these clients"));
+        }
+        match key {
+            "default" => default = added.ok(),
+            "" => nameless = Some((entry, added.ok())),
+            _ => {
+                for name in names {
                     if !key.starts_with('~') || !routes.iter().any(|(earlier, _)| covers(earlier, &name)) {
-                        routes.push((name, pool));
+                        routes.push((name, added.ok()));
                     }
                 }
             }
-            (Err(_), "default") => {}
-            (Err(why), _) => {
-                cx.notes.add(
-                    NoteKind::Restriction,
-                    entry,
-                    format!("{why}; apilb sends this name to the listener's pool"),
-                );
-            }
         }
     }
-    let Some(pool) = default.or(nameless.map(|(_, pool)| pool)).or(routes.first().map(|(_, pool)| *pool)) else {
+    // A client that gives no name has no route, so it decides what the listener does with other names.
+    let other_names = default.or(nameless.and_then(|(_, pool)| pool));
+    let Some(pool) = other_names.or(routes.iter().find_map(|(_, pool)| *pool)) else {
         return Ok(ServerRole::Unsupported("its map leads to no backend"));
     };
-    if default.is_none() {
-        cx.notes.add(NoteKind::Restriction, map, texts::OTHER_NAMES);
+    if let Some((entry, _)) = nameless.filter(|(_, pool)| *pool != default) {
+        let text =
+            "apilb treats a client that gives no name and one whose name is not listed alike: both reach the pool";
+        cx.notes.add(NoteKind::Restriction, entry, text);
     }
-    if let Some((entry, _)) = nameless.filter(|(_, other)| *other != pool) {
-        cx.notes.add(NoteKind::Restriction, entry, "apilb sends a client that gives no name to the listener's pool");
-    }
-    Ok(ServerRole::Proxy(ProxySettings { pool, routes, ..ProxySettings::default() }))
+    let refuses_other_names = other_names.is_none();
+    Ok(ServerRole::Proxy(ProxySettings { pool, routes, refuses_other_names, ..ProxySettings::default() }))
 }

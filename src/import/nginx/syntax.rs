@@ -203,3 +203,17 @@ fn long_bracket(text: &str) -> Option<String> {
 fn is_blank(c: char) -> bool {
     matches!(c, ' ' | '\t' | '\r' | '\n')
 }
+
+/// The value of a directive such as `proxy_timeout`.
+pub(crate) fn time(directive: &Directive) -> Result<Duration, ImportError> {
+    let text = directive.value()?;
+    duration(text).ok_or_else(|| directive.error(format!("`{text}` is not a time, such as 30s or 10m")))
+}
+
+/// Splits `HOST:PORT`, `[V6]:PORT`, `[V6]` or `HOST`.
+pub(crate) fn split_port(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, Some(port)),
+        _ => (text, None),
+    }
+}

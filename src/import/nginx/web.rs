@@ -1,10 +1,10 @@
 //! An `http` server: a proxy for the whole API, or a health port.
 
-use super::access::{self, AccessDirectives};
+use super::access::AccessDirectives;
+use super::health::{self, answer};
 use super::pool::{self, ProxyPass};
-use super::server::{self, HealthAccess, ListenSide, ProxySettings, ServerRole};
+use super::role::{self, ListenSide, ProxySettings, ServerRole};
 use super::{NginxImport, Scope};
-use crate::import::address_set::AddressSet;
 use crate::import::directive::Directive;
 use crate::import::notes::{NoteKind, texts};
 use crate::import::source::ImportError;
@@ -22,7 +22,7 @@ pub(crate) fn role<'a>(
     match whole.or_else(|| locations.iter().copied().find(proxies)) {
         Some(main) if answer(server).is_none() => proxy(&scope.with(main), &locations, front, cx),
         _ if front.tls => Ok(ServerRole::Unsupported("it proxies nothing")),
-        _ => Ok(health(scope, &locations, cx)),
+        _ => Ok(health::port(scope, &locations, cx.notes)),
     }
 }
 
@@ -49,35 +49,55 @@ fn proxy<'a>(
         Ok(pool) => pool,
         Err(why) => return Ok(ServerRole::Unsupported(why)),
     };
-    if !is_whole(main) {
-        cx.notes.add(NoteKind::Restriction, main, "only some paths were proxied; apilb proxies them all");
-    } else if !matches!(path, "" | "/" | "$request_uri" | "$uri$is_args$args") {
-        cx.notes.add(NoteKind::Restriction, at, "clients were confined to this path; apilb passes paths unchanged");
+    let is_by_prefix = note_stripped_prefix(main, path, cx);
+    if !is_by_prefix {
+        if !is_whole(main) {
+            cx.notes.add(NoteKind::Restriction, main, "only some paths were proxied; apilb proxies them all");
+        }
+        if !keeps_path(main, path) {
+            cx.notes.add(NoteKind::Restriction, at, texts::REWRITE);
+        }
     }
-    server::process_settings(scope, cx)?;
+    role::process_settings(scope, cx)?;
 
     let access = AccessDirectives::read(scope, cx.notes);
     let mut same = vec![scope.clone()];
+    let mut live_paths = Vec::new();
     for other in locations.iter().filter(|other| !std::ptr::eq(**other, main)) {
-        let same_target = |pass: &&Directive| {
-            split_url(&pool::substitute(scope, pass.arg(0))).is_some_and(|url| url == (tls, target, ""))
-        };
-        if let Some(pass) = pass(other).filter(same_target)
-            && answer(other).is_none()
+        let pass = pass(other).filter(|_| answer(other).is_none());
+        let url = pass.map(|pass| pool::substitute(scope, pass.arg(0))).unwrap_or_default();
+        let path = split_url(&url).filter(|url| (url.0, url.1) == (tls, target)).map(|url| url.2);
+        if let (Some(pass), Some(path)) = (pass, path)
+            && (note_stripped_prefix(other, path, cx) || keeps_path(other, path))
         {
-            cx.notes.not_needed("location");
+            if !other.is_handled() {
+                cx.notes.not_needed("location");
+            }
             other.take();
             pass.take();
-            let own = scope_of(other, scope);
+            let own = scope.of_location(other);
             if AccessDirectives::read(&own, cx.notes).clients != access.clients {
                 let text = "these paths were open to other clients than the rest; apilb's `allow` covers all paths";
                 cx.notes.add(NoteKind::Restriction, other, text);
             }
             same.push(own);
-        } else if hides_api(other) || is_whole(other) {
+        } else if tls && let Some(paths) = health::live_paths(other, locations, cx.notes) {
+            if !access.clients.is_all() {
+                cx.notes.add(NoteKind::Changed, other, texts::HEALTH_BEHIND_RULES);
+            }
+            live_paths.extend(paths);
+        } else if is_by_prefix && pass.is_some() {
+            let text = "this path chose other backends, and apilb routes by name alone, so its clients would reach this \
+                        pool with their credentials; give each cluster a name or a port of its own";
+            cx.notes.add(NoteKind::Restriction, other, text);
+        } else if is_by_prefix && !within_prefix(other, main) {
+            // The API was below the prefix, so this location hid none of it.
+            cx.notes.leave_out(other, "apilb sends every path to the pool");
+        } else if is_by_prefix || hides_api(other) || is_whole(other) {
             cx.notes.add(NoteKind::Restriction, other, "it kept these paths from the backends; apilb proxies them all");
         } else {
             cx.notes.add(NoteKind::LeftOut, other, "apilb sends every path to the pool");
+            pass.inspect(|pass| pass.take_tree());
         }
     }
     if tls {
@@ -85,14 +105,46 @@ fn proxy<'a>(
     } else {
         cx.notes.add(NoteKind::Changed, at, "plain HTTP is relayed as TCP, and gains no forwarding headers")
     }
-    Ok(ServerRole::Proxy(ProxySettings { pool, access, ..ProxySettings::default() }))
+    Ok(ServerRole::Proxy(ProxySettings { pool, access, live_paths, ..ProxySettings::default() }))
 }
 
-/// The scope of a location anywhere in the server that `scope` is in.
-fn scope_of<'a>(location: &'a Directive, scope: &Scope<'a>) -> Scope<'a> {
-    let holds = |block: &&Directive| block.tree().into_iter().any(|inner| std::ptr::eq(inner, location));
-    let inwards = std::iter::successors(Some(scope.0[1]), |block| block.children().iter().find(holds));
-    Scope([scope.0[0]].into_iter().chain(inwards).collect())
+/// Whether `path`, the URI of a location's `proxy_pass`, leaves a request's path as it is.
+fn keeps_path(location: &Directive, path: &str) -> bool {
+    matches!(path, "" | "$request_uri" | "$uri$is_args$args") || location.args.last().is_some_and(|own| own == path)
+}
+
+/// Reports a location that served the whole API below a prefix, by its `proxy_pass` or a `rewrite`, and returns whether
+/// it is one.
+fn note_stripped_prefix(location: &Directive, path: &str, cx: &mut NginxImport) -> bool {
+    let Some(prefix) = prefix(location).filter(|prefix| !prefix.is_empty()) else { return false };
+    let strips = |rewrite: &&Directive| {
+        let rest = rewrite.arg(0).trim_start_matches('^').trim_end_matches('$').strip_prefix(prefix);
+        matches!((rest, rewrite.arg(1)), (Some("/(.*)" | "/?(.*)"), "/$1") | (Some("(/.*)"), "$1"))
+            && rewrite.arg(2) == "break"
+    };
+    if location.named("rewrite").find(strips).map(Directive::take).is_none() && path != "/" {
+        return false;
+    }
+    let text = format!(
+        "nginx stripped `{prefix}/` from each path, and apilb passes paths unchanged: remove `{prefix}` from the server \
+         URL of every kubeconfig, or its requests get 404"
+    );
+    cx.notes.add(NoteKind::NeedsFix, location, text);
+    true
+}
+
+/// The path of a location that matches by prefix, without a final slash.
+fn prefix(location: &Directive) -> Option<&str> {
+    match location.words()[1..] {
+        [path] | ["^~", path] if path.starts_with('/') => Some(path.trim_end_matches('/')),
+        _ => None,
+    }
+}
+
+/// Whether `other` can catch a path below the prefix of `main`.
+fn within_prefix(other: &Directive, main: &Directive) -> bool {
+    let pattern = other.args.concat();
+    pattern.starts_with('~') || prefix(main).is_some_and(|prefix| pattern.contains(&format!("{prefix}/")))
 }
 
 /// `scopes` are the locations that lead to the apiservers, the main one first.
@@ -114,63 +166,6 @@ fn known_faults(scopes: &[Scope], at: &Directive, cx: &mut NginxImport) {
         let text = "by default, `proxy_read_timeout` cut an exec or a watch that was quiet for 60s; apilb does not";
         cx.notes.add(NoteKind::Improved, at, text);
     }
-}
-
-fn health<'a>(scope: &Scope<'a>, locations: &[&'a Directive], cx: &mut NginxImport) -> ServerRole<'a> {
-    let server = scope.innermost();
-    let ok = |block: &Directive| answer(block).is_some_and(|answer| matches!(answer.arg(0), "200" | "204"));
-    let statistics = |location: &Directive| location.named("stub_status").next().is_some();
-    if !ok(server) && (answer(server).is_some() || !locations.iter().any(|at| ok(at) || statistics(at))) {
-        return ServerRole::Unsupported("it is neither a proxy nor a health port");
-    }
-    if let Some(answer) = answer(server) {
-        cx.plan.add_live_path("/", answer, cx.notes);
-    }
-    for location in locations {
-        match location.args.as_slice() {
-            [.., path] if ok(location) => cx.plan.add_live_path(exact_path(location, path), location, cx.notes),
-            _ if statistics(location) => cx.notes.add(NoteKind::Changed, location, texts::STATISTICS),
-            _ => cx.notes.add(NoteKind::LeftOut, location, "the admin port serves its own pages alone"),
-        }
-        // A `return` that turns clients away is left for the last sweep, which reports it.
-        let successes = location.named("return").filter(|answer| answer.arg(0).starts_with('2'));
-        for directive in successes.chain(location.named("stub_status")) {
-            directive.take();
-        }
-    }
-    let pages: Vec<_> = locations.iter().filter(|at| statistics(at)).map(|at| scope_of(at, scope)).collect();
-    ServerRole::Health(health_access(server, &pages, ok(server) || locations.iter().any(|at| ok(at)), cx))
-}
-
-/// `pages` are the statistics pages. A `return` answers before any rule is asked, so with `returns` the port is open.
-fn health_access(server: &Directive, pages: &[Scope], returns: bool, cx: &mut NginxImport) -> HealthAccess {
-    if pages.iter().any(|page| page.all("auth_basic").iter().any(|auth| auth.arg(0) != "off")) {
-        let guards = |line: &&Directive| access::is_rule(line) || line.name.starts_with("auth_basic");
-        server.tree().into_iter().filter(guards).for_each(Directive::take_tree);
-        return HealthAccess::Password;
-    }
-    let rules: Vec<_> = pages.iter().map(|page| AccessDirectives::read(page, cx.notes)).collect();
-    let open = rules.iter().fold(AddressSet::all_if(returns), |open, rules| open.union(&rules.clients));
-    for (page, rules) in pages.iter().zip(&rules) {
-        if rules.clients != open {
-            rules.give_up(
-                "other paths of this port were open to more clients, and [admin] has one `allow` for all",
-                cx.notes,
-            );
-        } else if !page.all("set_real_ip_from").is_empty() {
-            rules.give_up("it judged an address from a header, and the admin port takes none", cx.notes);
-        }
-    }
-    HealthAccess::From(open)
-}
-
-/// A location's path. A regular expression has one only if it is a literal between anchors.
-fn exact_path<'a>(location: &Directive, path: &'a str) -> &'a str {
-    if !location.arg(0).starts_with('~') {
-        return path.trim_start_matches('=');
-    }
-    let literal = path.trim_start_matches(['~', '^']).trim_end_matches('$');
-    if literal.chars().all(|c| c.is_ascii_alphanumeric() || "/-_".contains(c)) { literal } else { "" }
 }
 
 /// Whether the URL is https, its host, and what follows the host.
@@ -199,8 +194,4 @@ fn hides_api(location: &Directive) -> bool {
 
 fn pass(location: &Directive) -> Option<&Directive> {
     location.named("proxy_pass").next()
-}
-
-fn answer(block: &Directive) -> Option<&Directive> {
-    block.named("return").next()
 }
