@@ -14,7 +14,7 @@ pub(super) fn run(data: &[u8]) {
     if let Some(marked) = WatchQuery::of(&uri).with_bookmarks(&uri) {
         assert!(WatchQuery::of(&marked).wants_bookmarks);
     }
-    if let Some(resumed) = Reopening::After(ResourceVersion(7)).uri(&uri, None) {
+    if let Some(resumed) = (Reopening::After { version: ResourceVersion(7), bookmarks: true }).uri(&uri, None) {
         assert_eq!(resumed.path(), uri.path());
         assert!(RequestInfo::new(&Method::GET, &resumed, false).class == class);
         let cursor = apilb::internals::watch::Cursor::new(&WatchQuery::of(&resumed), false);

@@ -9,6 +9,6 @@ mod query;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use cursor::{Anchor, LogCursor, Search, Seeker};
+pub(crate) use cursor::{Anchor, LogCursor, Misread, Search, Seeker};
 pub(crate) use lines::{Block, BlockReader};
 pub(crate) use query::{LogQuery, Window};

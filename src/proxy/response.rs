@@ -1,10 +1,8 @@
 //! Takes a client's request through the pipeline, and makes of the outcome what streams back.
 
 mod body;
-mod log;
-mod reopen;
+mod mover;
 mod tunnel;
-mod watch;
 
 use std::rc::Rc;
 
@@ -15,10 +13,9 @@ use tracing::Instrument;
 
 use self::body::Content;
 pub(crate) use self::body::ResponseBody;
-use self::log::LogRequest;
+use self::mover::{Movable, MovableRequest};
 use self::tunnel::TunnelRequest;
 pub(crate) use self::tunnel::{Tunnel, end_of_cut, end_of_relay};
-use self::watch::WatchRequest;
 use super::context::RequestContext;
 use super::downstream::DownstreamConn;
 use super::hop_by_hop;
@@ -46,17 +43,16 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
     let span = context.span.clone();
     let body = ReplayBody::new(body, span.in_scope(|| conn.binding()).routing.limits.replay_bytes);
     let mut call = Call::new(head, body, context.clone());
-    let mut watch = WatchRequest::prepare(&Pipeline, &mut call);
-    let log = LogRequest::prepare(&Pipeline, &mut call);
     let tunnel = TunnelRequest::prepare(&mut call);
+    let mut movable = MovableRequest::prepare(&mut call);
     let is_websocket_exec = context.info.responder == Responder::Command
         && call.head.headers.get(UPGRADE).is_some_and(|name| name.as_bytes().eq_ignore_ascii_case(b"websocket"));
     let outcome = Pipeline.call(call);
     let reply = async move {
         let mut outcome = outcome.await;
-        if let Some(watch) = watch.as_mut().filter(|watch| watch.needs_fallback(&outcome)) {
+        if let Some(movable) = movable.as_mut().filter(|movable| movable.needs_resend(&outcome)) {
             drop(outcome);
-            outcome = Box::pin(watch.send_unchanged(&context)).await;
+            outcome = Box::pin(movable.resend(&context)).await;
         }
         let refusal = match outcome {
             Ok(forwarded) if forwarded.response.status() == StatusCode::SWITCHING_PROTOCOLS => {
@@ -67,7 +63,7 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
             }
             Ok(mut forwarded) => {
                 let meter = forwarded.meter.take();
-                return reply(relay(forwarded, watch, log, &context), meter, context);
+                return reply(relay(forwarded, movable, &context), meter, context);
             }
             Err(refusal) => refusal,
         };
@@ -78,22 +74,19 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
 
 fn relay(
     forwarded: Forwarded,
-    watch: Option<Box<WatchRequest>>,
-    log: Option<Box<LogRequest>>,
+    movable: Option<Box<MovableRequest>>,
     context: &Rc<RequestContext>,
 ) -> Response<Content> {
     let (mut head, body) = forwarded.response.into_parts();
     if head.version < Version::HTTP_2 {
         hop_by_hop::strip(&mut head.headers);
     }
-    let content = match (watch, log) {
-        (_, Some(log)) if head.status == StatusCode::OK && LogRequest::can_read(&head.headers) => {
-            Content::Log(log.start(&mut head.headers, body.rest, forwarded.in_flight, context))
-        }
-        (Some(watch), _) if head.status == StatusCode::OK => {
-            Content::Watch(watch.start(&head.headers, body.rest, forwarded.in_flight, context))
-        }
-        _ => Content::relayed(body, forwarded.in_flight, context),
+    let content = match movable.filter(|_| head.status == StatusCode::OK) {
+        Some(movable) => match movable.start(&mut head.headers, body.rest, forwarded.in_flight, context) {
+            Movable::Watch(watch) => Content::Watch(watch),
+            Movable::Log(log) => Content::Log(log),
+        },
+        None => Content::relayed(body, forwarded.in_flight, context),
     };
     Response::from_parts(head, content)
 }

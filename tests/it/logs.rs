@@ -96,3 +96,23 @@ async fn a_log_of_known_length_loses_that_with_its_timestamps() {
     let rig = Rig::with(1).behave(|backend| backend.script(script)).start().await;
     assert_eq!(rig.client().await.stream(LOG).await.rest().await.unwrap(), b"done\n");
 }
+
+#[tokio::test]
+async fn another_node_agents_log_reaches_the_client_as_it_would_directly() {
+    const OWN: &str = "2026-01-01T00:00:00Z the container's own time\n";
+    let stamped: [fn() -> Reply; 5] = [
+        || Reply::with(200, &TEXT, OWN),
+        || Reply::with(200, &TEXT, format!("2026-01-01T00:00:01.25Z {OWN}")),
+        || Reply::with(200, &TEXT, format!("Jan  1 00:00:01 {OWN}")),
+        || Reply::with(200, &[("content-encoding", "br")], "unreadable"),
+        || Reply::status(400, "BadRequest", "timestamps are not supported"),
+    ];
+    for stamped in stamped {
+        let script = move |seen: &Seen| {
+            seen.query("follow")
+                .map(|_| seen.query("timestamps").map_or_else(|| Reply::with(200, &TEXT, OWN), |_| stamped()))
+        };
+        let rig = Rig::with(1).behave(|backend| backend.script(script)).start().await;
+        assert_eq!(rig.client().await.stream(LOG).await.rest().await.unwrap(), OWN.as_bytes());
+    }
+}

@@ -47,7 +47,7 @@ async fn one_object_moves_to_a_backend_with_no_history_unless_it_has_changed() {
 }
 
 #[tokio::test]
-async fn where_added_bookmarks_change_the_answer_the_client_gets_its_own_and_later_watches_go_unchanged() {
+async fn where_added_bookmarks_change_the_answer_the_client_gets_its_own_and_no_other_watch_is_changed() {
     let changed_answers: [fn() -> Reply; 3] = [
         || Reply::status(406, "NotAcceptable", "no Table"),
         || streamed(json!({"type": "ERROR", "object": {"kind": "Status", "code": 500}}).to_string() + "\n"),
@@ -64,7 +64,45 @@ async fn where_added_bookmarks_change_the_answer_the_client_gets_its_own_and_lat
             rig.assert_follows(&mut watch).await;
         }
         let sent: Vec<_> = rig.backends.seen("watch=").into_iter().map(|seen| seen.target).collect();
-        assert_eq!(sent, [&format!("{ALL}&allowWatchBookmarks=true"), ALL, ALL]);
+        assert_eq!(sent, [&format!("{ALL}&allowWatchBookmarks=true"), ALL].repeat(2));
+    }
+}
+
+#[tokio::test]
+async fn a_table_of_replication_controllers_moves_and_never_gets_bookmarks() {
+    let rig = Rig::with(2).start().await;
+    let call = Call::get("/api/v1/replicationcontrollers?watch=true&resourceVersion=100").header("accept", TABLE);
+    let mut watch = rig.client().await.open(call).await.body;
+    rig.backends[rig.home_of_watch(&[]).await].kill();
+    let revision = rig.backends.store.put("replicationcontrollers", "a");
+    assert_eq!(version_of(watch.event().await), revision);
+    assert!(rig.backends.seen("allowWatchBookmarks=true").is_empty());
+}
+
+#[tokio::test]
+async fn a_sharded_watch_is_never_moved_to_an_apiserver_that_may_ignore_its_selector() {
+    let rig = Rig::with(2).start().await;
+    let target = format!("{PODS}&shardSelector=shardRange(object.metadata.uid,'0x0','0x8')");
+    let (mut watch, home) = rig.watch(&rig.client().await, &target).await;
+    rig.assert_follows(&mut watch).await;
+    rig.backends[home].kill();
+    assert_eq!(watch.event().await, None);
+    assert_eq!(rig.backends.seen("watch=").iter().map(|seen| &*seen.target).collect::<Vec<_>>(), [target]);
+}
+
+#[tokio::test]
+async fn a_watch_moves_though_its_request_did_not_end_with_its_headers() {
+    for body in ["", "ignored"] {
+        let rig = Rig::with(2).start().await;
+        let (feed, sent) = pipe();
+        let client = rig.client().await;
+        let (opened, ()) = tokio::join!(client.open(Call::get(PODS).body(sent)), async move {
+            pause(100).await;
+            feed.send(body).await;
+        });
+        let mut watch = opened.body;
+        rig.backends[rig.home_of_watch(&[]).await].kill();
+        rig.assert_follows(&mut watch).await;
     }
 }
 

@@ -1,20 +1,18 @@
 //! Follows what a client gets of a log, and finds the end of that in another response.
 
-use std::time::Duration;
-
 use aws_lc_rs::digest::{self, SHA256};
 use bytes::Bytes;
-use time::OffsetDateTime;
 
-use super::lines::Block;
+use super::lines::{Block, SECOND, Time};
 use super::query::{LogQuery, Window};
 
 /// How far out of order lines are taken to be. A runtime stamps stdout and stderr apart, just before it writes them.
-const DISORDER: Duration = Duration::from_secs(1);
+const DISORDER: Time = SECOND;
 
 pub(crate) struct LogCursor {
-    query: LogQuery,
-    first: Option<OffsetDateTime>,
+    pub query: LogQuery,
+    reading: Reading,
+    first: Option<Time>,
     /// From the first line that had the latest time so far.
     span: Option<Span>,
     is_inside_line: bool,
@@ -22,9 +20,19 @@ pub(crate) struct LogCursor {
     expects_later_line: bool,
 }
 
+enum Reading {
+    /// Timestamps were added, and no line has come yet.
+    Untried,
+    /// The first block, with this many lines, showed that the node agent is no kubelet.
+    Foreign(u64),
+    Stamped,
+    /// The bytes pass as they are, and the log cannot move.
+    Unread,
+}
+
 /// Bytes of a log, timestamps included, from the start of a line with this time.
 struct Span {
-    time: OffsetDateTime,
+    time: Time,
     length: u64,
     digest: digest::Context,
 }
@@ -32,18 +40,26 @@ struct Span {
 /// The last that a client has of a log: all bytes from the first line with the latest time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Anchor {
-    time: OffsetDateTime,
+    time: Time,
     length: u64,
     digest: [u8; 32],
+    /// It was found in a file's first line. After a rotation that can be the rest of an earlier line, whose own
+    /// timestamp the client never saw.
+    opens_file: bool,
 }
 
-/// The client's place may be a later one than was found.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Ambiguous;
+pub(crate) enum Misread {
+    /// The first line lacks the kubelet's timestamp. Another node agent may write its own form, or ignore the request
+    /// for one, so nothing tells what it added from what the container wrote.
+    NotKubelet,
+    /// The client's place may be a later one than was found.
+    Ambiguous,
+}
 
 /// Reads a response up to the end of an anchor.
-pub(crate) struct Seeker {
-    anchor: Anchor,
+pub(crate) struct Seeker<'a> {
+    anchor: &'a mut Anchor,
     /// The response began early enough to hold the first line with the anchor's time.
     has_lead: bool,
     span: Option<Span>,
@@ -59,7 +75,7 @@ pub(crate) enum Search {
 }
 
 impl Span {
-    fn new(time: OffsetDateTime) -> Self {
+    fn new(time: Time) -> Self {
         Self { time, length: 0, digest: digest::Context::new(&SHA256) }
     }
 
@@ -71,13 +87,19 @@ impl Span {
     fn anchor(&self) -> Anchor {
         let mut digest = [0; 32];
         digest.copy_from_slice(self.digest.clone().finish().as_ref());
-        Anchor { time: self.time, length: self.length, digest }
+        Anchor { time: self.time, length: self.length, digest, opens_file: false }
     }
 }
 
 impl LogCursor {
     pub(crate) fn new(query: LogQuery) -> Self {
-        Self { query, first: None, span: None, is_inside_line: false, expects_later_line: false }
+        let reading = if query.wants_timestamps { Reading::Stamped } else { Reading::Untried };
+        Self { query, reading, first: None, span: None, is_inside_line: false, expects_later_line: false }
+    }
+
+    /// From now on the blocks answer the client's own request. Returns how many lines the first response has shown.
+    pub(crate) fn leave_unread(&mut self) -> u64 {
+        if let Reading::Foreign(lines) = std::mem::replace(&mut self.reading, Reading::Unread) { lines } else { 0 }
     }
 
     /// None until the client has had a line with a timestamp.
@@ -86,12 +108,25 @@ impl LogCursor {
     }
 
     /// From now on the blocks follow the anchor, in another response.
-    pub(crate) fn resume(&mut self) {
-        self.expects_later_line = self.may_have_twin();
+    pub(crate) fn note_move(&mut self, found: Anchor) {
+        self.expects_later_line = self.may_have_twin() || found.opens_file && self.first != Some(found.time);
     }
 
     /// What the client gets of a block.
-    pub(crate) fn advance(&mut self, block: Block) -> Result<Bytes, Ambiguous> {
+    pub(crate) fn follow(&mut self, block: Block) -> Result<Bytes, Misread> {
+        match self.reading {
+            Reading::Stamped => {}
+            Reading::Unread => return Ok(block.bytes),
+            Reading::Untried if block.starts_as_kubelet() => self.reading = Reading::Stamped,
+            Reading::Untried if !block.may_start_with_time() => {
+                self.reading = Reading::Unread;
+                return Ok(block.bytes);
+            }
+            Reading::Untried | Reading::Foreign(_) => {
+                self.reading = Reading::Foreign(block.line_starts());
+                return Err(Misread::NotKubelet);
+            }
+        }
         let mut stripped = (!self.query.wants_timestamps).then(|| Vec::with_capacity(block.bytes.len()));
         let (mut latest, mut span_start) = (self.span.as_ref().map(|span| span.time), None);
         for segment in block.segments() {
@@ -99,7 +134,7 @@ impl LogCursor {
                 (latest, span_start, self.expects_later_line) = (segment.time, Some(segment.offset), false);
                 self.first = self.first.or(latest);
             } else if self.expects_later_line {
-                return Err(Ambiguous);
+                return Err(Misread::Ambiguous);
             }
             stripped.iter_mut().for_each(|stripped| stripped.extend_from_slice(segment.text));
         }
@@ -113,13 +148,14 @@ impl LogCursor {
 
     /// Whether the file may have an earlier line with the anchor's time and text, which the client's tail left out.
     fn may_have_twin(&self) -> bool {
-        self.query.has_tail
+        self.query.tail.is_some()
             && self.span.as_ref().zip(self.first).is_some_and(|(span, first)| span.time - first < DISORDER)
     }
 }
 
-impl Seeker {
-    pub(crate) fn new(anchor: Anchor, window: Window) -> Self {
+impl<'a> Seeker<'a> {
+    pub(crate) fn new(anchor: &'a mut Anchor, window: Window) -> Self {
+        anchor.opens_file = window == Window::Whole;
         Self { anchor, has_lead: window == Window::Whole, span: None }
     }
 
@@ -135,6 +171,7 @@ impl Seeker {
                     (start, self.span) = (offset, Some(Span::new(time)));
                     break;
                 }
+                self.anchor.opens_file = false;
             }
         }
         let Some(span) = &mut self.span else { return Search::Unfinished };
@@ -142,7 +179,7 @@ impl Seeker {
         span.extend(&block.bytes[start..end]);
         if span.length < self.anchor.length {
             Search::Unfinished
-        } else if span.anchor() == self.anchor {
+        } else if span.anchor().digest == self.anchor.digest {
             Search::Found(block.after(end))
         } else {
             Search::Missing

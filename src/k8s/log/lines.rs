@@ -4,12 +4,17 @@ use bytes::Bytes;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-/// The kubelet's `RFC3339NanoFixed` and a space, in each kind of time zone. `0` stands for any digit.
-const FORMS: [&[u8]; 3] = [
-    b"0000-00-00T00:00:00.000000000Z ",
-    b"0000-00-00T00:00:00.000000000+00:00 ",
-    b"0000-00-00T00:00:00.000000000-00:00 ",
-];
+/// Nanoseconds since 1970.
+pub(super) type Time = i128;
+pub(super) const SECOND: Time = 1_000_000_000;
+
+/// How every RFC 3339 time begins. `0` stands for any digit.
+const START: &[u8] = b"0000-00-00T00:00:00";
+/// In the kubelet's `RFC3339NanoFixed`, the bytes up to the seconds, and up to the time zone.
+const MINUTE_BYTES: usize = 17;
+const FIXED_BYTES: usize = 29;
+/// That form with a numeric time zone and a space.
+const MAX_STAMP_BYTES: usize = 36;
 
 /// Bytes of a log that do not end inside a timestamp.
 #[derive(Clone, Debug)]
@@ -23,9 +28,18 @@ pub(super) struct Segment<'a> {
     /// Where in the block it starts.
     pub offset: usize,
     /// None for the rest of a line, and for a line that the kubelet wrote itself, such as an error.
-    pub time: Option<OffsetDateTime>,
+    pub time: Option<Time>,
     /// Without the timestamp.
     pub text: &'a [u8],
+}
+
+/// The minute of a timestamp in the kubelet's form. A busy log's next lines differ from it only in eleven digits, so
+/// they need no parser.
+struct Minute<'a> {
+    text: &'a [u8; MINUTE_BYTES],
+    /// With the space after it.
+    zone: &'a [u8],
+    start: Time,
 }
 
 #[derive(Default)]
@@ -43,7 +57,7 @@ impl BlockReader {
         let last_line = memchr::memrchr(b'\n', &bytes).map(|at| at + 1).or(starts_line.then_some(0));
         let is_unfinished = |start: &usize| {
             let line = &bytes[*start..];
-            FORMS.iter().any(|form| line.len() < form.len() && fits(line, form))
+            line.len() < MAX_STAMP_BYTES && !line.contains(&b' ') && may_start_time(line)
         };
         self.held = last_line.filter(is_unfinished).map_or(Vec::new(), |start| bytes.split_off(start).to_vec());
         self.is_inside_line = *bytes.last()? != b'\n';
@@ -58,15 +72,39 @@ impl BlockReader {
 
 impl Block {
     pub(super) fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
-        let mut next = 0;
+        let (mut next, mut minute) = (0, None::<Minute<'_>>);
+        let mut ends = memchr::memchr_iter(b'\n', &self.bytes);
         std::iter::from_fn(move || {
-            let (offset, rest) = (next, &self.bytes[next..]);
-            let line = &rest[..memchr::memchr(b'\n', rest).map_or(rest.len(), |at| at + 1)];
-            next += line.len();
-            let stamp = if offset > 0 || self.starts_line { timestamp(line) } else { None };
+            let offset = next;
+            next = ends.next().map_or(self.bytes.len(), |at| at + 1);
+            let line = &self.bytes[offset..next];
+            let stamp = match minute.as_ref().and_then(|minute| minute.read(line)) {
+                None if offset > 0 || self.starts_line => {
+                    parse(line).inspect(|(time, text)| minute = Minute::of(&line[..line.len() - text.len()], *time))
+                }
+                stamp => stamp,
+            };
             let (time, text) = stamp.map_or((None, line), |(time, text)| (Some(time), text));
             (!line.is_empty()).then_some(Segment { offset, time, text })
         })
+    }
+
+    /// Whether it starts with a timestamp of just the kubelet's form.
+    pub(super) fn starts_as_kubelet(&self) -> bool {
+        parse(&self.bytes).is_some() && self.bytes.first_chunk().and_then(past_minute).is_some()
+    }
+
+    /// Whether it may start with a time in any form at all. Each has four digits early on, unless the block ends first.
+    pub(super) fn may_start_with_time(&self) -> bool {
+        let is_text = |byte: &&u8| matches!(byte, b'\t' | b' '..=b'~');
+        let start = self.bytes.iter().take(MAX_STAMP_BYTES).take_while(is_text);
+        let needed = if start.clone().count() == self.bytes.len() { 1 } else { 4 };
+        start.filter(|byte| byte.is_ascii_digit()).count() >= needed
+    }
+
+    /// How many lines start in it.
+    pub(crate) fn line_starts(&self) -> u64 {
+        self.segments().count() as u64 - u64::from(!self.starts_line)
     }
 
     /// What comes after the first `count` bytes, if anything does. `count` is not 0.
@@ -76,14 +114,38 @@ impl Block {
     }
 }
 
-/// A line's time, and the rest of it.
-fn timestamp(line: &[u8]) -> Option<(OffsetDateTime, &[u8])> {
-    let form = FORMS.iter().find(|form| line.len() >= form.len() && fits(line, form))?;
-    let time = OffsetDateTime::parse(str::from_utf8(&line[..form.len() - 1]).ok()?, &Rfc3339).ok()?;
-    Some((time, &line[form.len()..]))
+impl<'a> Minute<'a> {
+    fn of(stamp: &'a [u8], time: Time) -> Option<Self> {
+        let (fixed, zone) = stamp.split_first_chunk()?;
+        Some(Self { text: fixed.first_chunk()?, zone, start: time - past_minute(fixed)? })
+    }
+
+    /// The time of a line of this minute, and the rest of it.
+    fn read(&self, line: &'a [u8]) -> Option<(Time, &'a [u8])> {
+        let (fixed, rest) = line.split_first_chunk().filter(|(fixed, _)| fixed.first_chunk() == Some(self.text))?;
+        let (zone, text) = rest.split_at_checked(self.zone.len())?;
+        // Two bytes in UTC, which are not worth a call of `memcmp`.
+        zone.iter().eq(self.zone).then_some((self.start + past_minute(fixed)?, text))
+    }
 }
 
-/// As far as the shorter goes.
-fn fits(line: &[u8], form: &[u8]) -> bool {
-    line.iter().zip(form).all(|(byte, wanted)| if *wanted == b'0' { byte.is_ascii_digit() } else { byte == wanted })
+/// The seconds and their nine places, in nanoseconds.
+fn past_minute(fixed: &[u8; FIXED_BYTES]) -> Option<Time> {
+    let (mut nanoseconds, mut is_valid) = (0, fixed[START.len()] == b'.');
+    for at in [17, 18, 20, 21, 22, 23, 24, 25, 26, 27, 28] {
+        is_valid &= fixed[at].is_ascii_digit();
+        nanoseconds = nanoseconds * 10 + u64::from(fixed[at] & 0xf);
+    }
+    is_valid.then_some(nanoseconds.into())
+}
+
+/// A line's time in any RFC 3339 form, and the rest of it. Go's `RFC3339Nano` drops a fraction's last zeros.
+fn parse(line: &[u8]) -> Option<(Time, &[u8])> {
+    let space = line.iter().take(MAX_STAMP_BYTES).position(|byte| *byte == b' ').filter(|_| may_start_time(line))?;
+    let time = OffsetDateTime::parse(str::from_utf8(&line[..space]).ok()?, &Rfc3339).ok()?;
+    Some((time.unix_timestamp_nanos(), &line[space + 1..]))
+}
+
+fn may_start_time(line: &[u8]) -> bool {
+    line.iter().zip(START).all(|(byte, wanted)| if *wanted == b'0' { byte.is_ascii_digit() } else { byte == wanted })
 }

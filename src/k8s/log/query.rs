@@ -8,8 +8,8 @@ use crate::k8s::request::{Class, RequestInfo};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LogQuery {
     pub wants_timestamps: bool,
-    /// It may begin among lines that share a timestamp.
-    pub has_tail: bool,
+    /// `tailLines`. With it, the log may begin among lines that share a timestamp.
+    pub tail: Option<u64>,
 }
 
 /// How much of the file's end is searched for the client's place.
@@ -43,13 +43,21 @@ impl LogQuery {
             && parameter(uri, "stream").is_none_or(|stream| stream == "All");
         is_movable.then(|| Self {
             wants_timestamps: flag(uri, "timestamps"),
-            has_tail: parameter(uri, "tailLines").is_some(),
+            tail: parameter(uri, "tailLines").map(|count| count.parse().unwrap_or(0)),
         })
     }
 
     /// The first request. None if the URL would be too long.
     pub(crate) fn with_timestamps(&self, uri: &Uri) -> Option<Uri> {
         if self.wants_timestamps { Some(uri.clone()) } else { rewrite(uri, &["timestamps"], "timestamps=true") }
+    }
+
+    /// The client's own request, with a tail that reaches back over this many lines.
+    pub(crate) fn resent(&self, uri: &Uri, lines: u64) -> Option<Uri> {
+        match self.tail {
+            Some(tail) if tail < lines => rewrite(uri, &["tailLines"], &format!("tailLines={lines}")),
+            _ => Some(uri.clone()),
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 use bytes::Bytes;
 use http::Method;
 
-use super::cursor::Ambiguous;
 use super::*;
 use crate::k8s::request::RequestInfo;
 
@@ -25,7 +24,7 @@ fn stamped(lines: &[&str]) -> Block {
 fn relay(mut cursor: LogCursor, log: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
     let (mut reader, mut output) = (BlockReader::default(), Vec::new());
     for chunk in log.chunks(random.usize(1..100)) {
-        output.extend(reader.push(Bytes::copy_from_slice(chunk)).map(|block| cursor.advance(block).unwrap()));
+        output.extend(reader.push(Bytes::copy_from_slice(chunk)).map(|block| cursor.follow(block).unwrap()));
     }
     output.push(reader.unfinished());
     output.concat()
@@ -50,16 +49,23 @@ fn a_resumed_log_keeps_its_container_and_its_fixed_time() {
 }
 
 #[test]
-fn only_the_kubelets_timestamps_are_taken_out_however_the_log_is_split() {
-    let stamps = ["2026-01-01T00:00:00.000000001Z ", "2026-01-01T05:30:00.000000002+05:30 "];
+fn only_the_added_timestamps_are_taken_out_however_the_log_is_split() {
+    let stamps = [
+        "2026-01-01T00:00:00.000000001Z ",
+        "2026-01-01T05:30:00.000000002+05:30 ",
+        "2026-01-01T00:00:00.12345Z ",
+        "2026-01-01T00:00:01Z ",
+    ];
     let texts =
-        ["\n", "a\r\n", stamps[0], "2026-01-01T00:00:00Z b\n", "\u{ff}\0\n", "2026-13-01T00:00:00.000000001Z c\n"];
+        [stamps[0], "2026-01-01T00:00:00Z b\n", "\n", "abZ \r\n", "\u{ff}\0\n", "2026-13-01T00:00:00.000000001Z c\n"];
     for seed in 0..1000 {
         let (mut random, mut log, mut plain) = (fastrand::Rng::with_seed(seed), String::new(), String::new());
         for _ in 0..6 {
             let text = random.choice(texts).unwrap();
             // The kubelet's own errors have no timestamp.
-            if (plain.is_empty() || plain.ends_with('\n')) && (text == stamps[0] || random.u8(..5) > 0) {
+            if plain.is_empty() {
+                log += random.choice(&stamps[..2]).unwrap();
+            } else if plain.ends_with('\n') && (texts[..2].contains(&text) || random.u8(..5) > 0) {
                 log += random.choice(stamps).unwrap();
             }
             (log, plain) = (log + text, plain + text);
@@ -71,13 +77,31 @@ fn only_the_kubelets_timestamps_are_taken_out_however_the_log_is_split() {
 }
 
 #[test]
+fn a_lines_time_is_the_same_whatever_line_came_before_it() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut line = |_| {
+        let (minute, second, places) = (random.u8(..2), random.u8(..60), random.choice([3, 9, 9, 9]).unwrap());
+        let (fraction, zone) =
+            (random.u32(..10_u32.pow(places as u32)), random.choice(["Z", "Z", "-01:00", "+01:00"]).unwrap());
+        format!("2026-01-01T00:0{minute}:{second:02}.{fraction:0places$}{zone} text\n")
+    };
+    let lines: Vec<_> = (0..2000).map(&mut line).collect();
+    let times = |text: &String| -> Vec<_> {
+        let block = BlockReader::default().push(text.clone().into()).unwrap();
+        block.segments().map(|segment| segment.time.unwrap()).collect()
+    };
+    assert!(times(&lines.concat()) == lines.iter().flat_map(times).collect::<Vec<_>>());
+}
+
+#[test]
 fn the_place_is_found_only_after_the_same_bytes_and_with_lines_before_them() {
     let mut client = cursor("");
-    client.advance(stamped(&["1 a", "3 a", "2 a", "3 a"])).unwrap();
-    let search = |window, lines: &[&str]| match Seeker::new(client.anchor().unwrap(), window).advance(&stamped(lines)) {
-        Search::Found(rest) => format!("{:?}", rest.map(|rest| cursor("").advance(rest).unwrap())),
-        other => format!("{other:?}"),
-    };
+    client.follow(stamped(&["1 a", "3 a", "2 a", "3 a"])).unwrap();
+    let search =
+        |window, lines: &[&str]| match Seeker::new(&mut client.anchor().unwrap(), window).advance(&stamped(lines)) {
+            Search::Found(rest) => format!("{:?}", rest.map(|rest| cursor("").follow(rest).unwrap())),
+            other => format!("{other:?}"),
+        };
     assert_eq!(search(Window::Lines(9), &["1 a", "3 a", "2 a", "3 a", "3 b"]), r#"Some(b"b\n")"#);
     assert_eq!(search(Window::Whole, &["3 a", "2 a", "3 a"]), "None");
     assert_eq!(search(Window::Whole, &["3 a", "2 a"]), "Unfinished");
@@ -91,8 +115,20 @@ fn a_tail_that_began_among_identical_lines_is_not_guessed() {
     for (had, next, is_sure) in [(&["3 a"][..], "3 a", false), (&["3 a"], "4 a", true), (&["1 a", "3 a"], "3 a", true)]
     {
         let mut client = cursor("&tailLines=2");
-        client.advance(stamped(had)).unwrap();
-        client.resume();
-        assert_eq!(client.advance(stamped(&[next])), if is_sure { Ok("a\n".into()) } else { Err(Ambiguous) });
+        client.follow(stamped(had)).unwrap();
+        client.note_move(client.anchor().unwrap());
+        assert_eq!(client.follow(stamped(&[next])), if is_sure { Ok("a\n".into()) } else { Err(Misread::Ambiguous) });
+    }
+}
+
+#[test]
+fn a_rotated_file_that_opens_with_the_clients_last_line_may_open_with_its_twin() {
+    for (next, expected) in [("4 a", Ok("a\n".into())), ("3 a", Err(Misread::Ambiguous))] {
+        let mut client = cursor("");
+        client.follow(stamped(&["1 a", "3 a"])).unwrap();
+        let mut anchor = client.anchor().unwrap();
+        assert!(matches!(Seeker::new(&mut anchor, Window::Whole).advance(&stamped(&["3 a"])), Search::Found(None)));
+        client.note_move(anchor);
+        assert_eq!(client.follow(stamped(&[next])), expected);
     }
 }

@@ -12,6 +12,8 @@ pub struct WatchQuery {
     pub start: Start,
     pub wants_bookmarks: bool,
     pub timeout: Option<Duration>,
+    /// It has a `shardSelector`. An apiserver with that feature off ignores it and sends every shard's events.
+    pub(crate) is_sharded: bool,
     /// It can never have more than one object. That takes the path too, so `RequestInfo` sets it.
     pub(crate) is_of_one_object: bool,
 }
@@ -36,7 +38,8 @@ impl WatchQuery {
         };
         let seconds = parameter(uri, "timeoutSeconds").and_then(|text| text.parse::<u32>().ok());
         let timeout = seconds.filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()));
-        Self { start, wants_bookmarks: flag(uri, "allowWatchBookmarks"), timeout, is_of_one_object: false }
+        let is_sharded = parameter(uri, "shardSelector").is_some_and(|selector| !selector.is_empty());
+        Self { start, wants_bookmarks: flag(uri, "allowWatchBookmarks"), timeout, is_sharded, is_of_one_object: false }
     }
 
     /// Also after a version that we cannot read: an apiserver takes `00` for 0.
@@ -66,26 +69,30 @@ impl WatchQuery {
 /// How a client's watch is opened again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reopening {
-    After(ResourceVersion),
+    After {
+        version: ResourceVersion,
+        bookmarks: bool,
+    },
     /// From the cache, however old: any later change then follows as an event.
     CurrentState {
         bookmarks: bool,
     },
-    /// As the client sent it.
+    /// As the client sent it, but for the time that is left.
     Unchanged,
 }
 
 impl Reopening {
     /// None if the URL would be too long.
     pub fn uri(self, uri: &Uri, timeout: Option<Duration>) -> Option<Uri> {
-        let mut added = match self {
-            Self::After(version) => format!("resourceVersion={}&allowWatchBookmarks=true", version.0),
-            Self::CurrentState { bookmarks } => format!("resourceVersion=0&allowWatchBookmarks={bookmarks}"),
-            Self::Unchanged => return Some(uri.clone()),
+        let timeout = timeout.map(|timeout| format!("timeoutSeconds={}", timeout.as_millis().div_ceil(1000).max(1)));
+        let (version, bookmarks) = match (self, &timeout) {
+            (Self::After { version, bookmarks }, _) => (version.0, bookmarks),
+            (Self::CurrentState { bookmarks }, _) => (0, bookmarks),
+            (Self::Unchanged, Some(timeout)) => return rewrite(uri, &["timeoutSeconds"], timeout),
+            (Self::Unchanged, None) => return Some(uri.clone()),
         };
-        if let Some(timeout) = timeout {
-            added += &format!("&timeoutSeconds={}", timeout.as_millis().div_ceil(1000).max(1));
-        }
+        let mut added = format!("resourceVersion={version}&allowWatchBookmarks={bookmarks}");
+        added.extend(timeout.iter().flat_map(|timeout| ["&", timeout]));
         let dropped =
             ["resourceVersion", "resourceVersionMatch", "sendInitialEvents", "allowWatchBookmarks", "timeoutSeconds"];
         rewrite(uri, &dropped, &added)
@@ -101,7 +108,7 @@ mod tests {
         let uri = "https://a/api/v1/pods?watch=1&labelSelector=a%3Db&sendInitialEvents=true\
                    &resourceVersionMatch=NotOlderThan&resource%56ersion=3&timeoutSeconds=300";
         assert_eq!(
-            Reopening::After(ResourceVersion(9))
+            Reopening::After { version: ResourceVersion(9), bookmarks: true }
                 .uri(&uri.parse().unwrap(), Some(Duration::from_millis(41_200)))
                 .unwrap(),
             "https://a/api/v1/pods?watch=1&labelSelector=a%3Db&resourceVersion=9&allowWatchBookmarks=true&timeoutSeconds=42"

@@ -8,8 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::log::LiveLog;
-use super::watch::LiveWatch;
+use super::mover::{LiveLog, LiveWatch};
 use crate::k8s::request::Class;
 use crate::net::body::{Backpressure, BodySource, Chunk, Cut, Polled};
 use crate::proxy::buffer_budget::{self, Waiting};
@@ -127,7 +126,7 @@ impl ResponseBody {
             self.context.info.watch.is_some_and(|watch| watch.is_streaming_list() && watch.wants_bookmarks);
         match (polled, &self.content) {
             (Poll::Ready(Err(Cut)), _) => meter.note_failure(),
-            (_, Content::Watch(live)) if live.watch.is_past_initial_events() => meter.note_end(),
+            (_, Content::Watch(live)) if live.watch.cursor.is_past_initial_events() => meter.note_end(),
             (Poll::Pending, Content::Watch(_)) if meter.poll_pause(cx, is_streaming_list).is_ready() => {
                 meter.note_end()
             }
@@ -179,10 +178,10 @@ impl BodySource for ResponseBody {
                 }
             }
             (_, Content::Own(_)) => {}
-            (_, Content::Watch(live)) => context.end.set(live.watch.end()),
+            (_, Content::Watch(live)) => context.end.set(live.watch.end),
             (Err(Cut), Content::Short(_, in_flight)) => note_cut(context, in_flight.backend()),
             (Err(Cut), Content::Stream(_, handle)) => note_cut(context, handle.backend()),
-            (Err(Cut), Content::Log(log)) => note_cut(context, &log.source().current()),
+            (Err(Cut), Content::Log(log)) => note_cut(context, &log.source.current()),
             (Ok(_), _) => context.end.set(End::Complete),
         }
         Poll::Ready(chunk)

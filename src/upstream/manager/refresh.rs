@@ -1,6 +1,6 @@
 //! Tells watches, at a pace, that a backend has restarted and so has lost its history.
 //!
-//! Each watch then decides whether it needs a later resume point: see proxy/response/watch/freshness.rs.
+//! Each watch then decides whether it needs a later resume point: see proxy/response/mover/freshness.rs.
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -1,58 +1,38 @@
-//! Drives a log through random faults, on a paused clock, and compares its bytes with those of a direct client.
+//! Compares the bytes of a followed log with those that a direct client gets.
 
-mod model;
-
-use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
+use std::ops::Deref;
 use std::rc::Rc;
-use std::task::Poll;
-use std::time::Duration;
 
-use tokio::time::sleep;
-
-use self::model::{Health, Reader, World};
-use super::movable::MovableLog;
-use crate::k8s::log::{LogQuery, Window};
-use crate::net::body::{BodySource, Chunk};
+use super::container::{Container, Reader, Stamp};
+use super::world::{self, Client, Health, pass, simulate};
+use crate::k8s::log::{LogCursor, LogQuery};
 use crate::upstream::{BackendId, CutReason, StreamCommand};
 
-struct Client {
-    received: RefCell<Vec<u8>>,
-    /// Whether cleanly.
-    ended: Cell<Option<bool>>,
-    stalled: Cell<bool>,
+type World = world::World<Container>;
+
+struct Follower {
+    client: Rc<Client>,
     /// Began at the same moment, on an apiserver that stays up.
     direct: Reader,
 }
 
-fn simulate<T>(test: impl Future<Output = T>) -> T {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(test)
+fn follow(world: &Rc<World>, tail: Option<u64>, wants_timestamps: bool) -> Follower {
+    let lines = tail.map_or(String::new(), |count| format!("&tailLines={count}"));
+    let uri = format!("/log?timestamps={wants_timestamps}{lines}").parse().unwrap();
+    let query = LogQuery { wants_timestamps, tail };
+    let (direct, sent) = (world.reader(&uri), query.with_timestamps(&uri).unwrap());
+    Follower { client: world.connect(uri, &sent, LogCursor::new(query)), direct }
 }
 
-fn follow(world: &Rc<World>, window: Window, wants_timestamps: bool) -> Rc<Client> {
-    let query = LogQuery { wants_timestamps, has_tail: window != Window::Whole };
-    let mut log = MovableLog::new(world.clone(), world.stream(0, window), query);
-    let direct = world.reader(window, wants_timestamps);
-    let client = Rc::new(Client { received: RefCell::default(), ended: None.into(), stalled: false.into(), direct });
-    let reader = client.clone();
-    tokio::task::spawn_local(poll_fn(move |cx| {
-        while !reader.stalled.get() {
-            match std::task::ready!(log.poll_chunk(cx)) {
-                Ok(Chunk::Data(data)) => reader.received.borrow_mut().extend(data),
-                end => {
-                    reader.ended.set(Some(end.is_ok()));
-                    return Poll::Ready(());
-                }
-            }
-        }
-        log.stall(cx);
-        Poll::Pending
-    }));
-    client
+impl Deref for Follower {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
 }
 
-impl Client {
+impl Follower {
     fn text(&self) -> String {
         String::from_utf8(self.received.borrow().clone()).unwrap()
     }
@@ -66,10 +46,6 @@ impl Client {
         assert_eq!(self.ended.get(), None, "seed {seed}");
         assert!(self.text() == self.expected(world), "seed {seed}");
     }
-}
-
-async fn pass(milliseconds: u64) {
-    sleep(Duration::from_millis(milliseconds)).await;
 }
 
 fn write(world: &World) {
@@ -88,7 +64,7 @@ fn write(world: &World) {
 
 fn disturb(world: &World, client: &Client) {
     let (server, here) = (world.roll(3), world.here.get());
-    let health = world.health[server as usize].get();
+    let health = world.health(server);
     match world.roll(40) {
         0..=15 => write(world),
         16..=23 => world.set(server, Health::Ready),
@@ -100,7 +76,7 @@ fn disturb(world: &World, client: &Client) {
         26 if health == Health::Ready => world.set(server, Health::Frozen),
         27 if health == Health::Draining => world.end_streams(server, true),
         28..=29 => world.end_streams(server, false),
-        30 if world.health[here as usize].get() == Health::Frozen => {
+        30 if world.health(here) == Health::Frozen => {
             world.send(StreamCommand::Cut(BackendId(here), CutReason::Silent))
         }
         30..=33 => world.send(StreamCommand::Leave { from: BackendId(here), or_end: true }),
@@ -119,10 +95,10 @@ fn whatever_fails_a_client_gets_a_direct_clients_bytes_or_a_start_of_them() {
     let (mut moves, mut survivors) = (0, 0);
     for seed in 0..1500_u64 {
         simulate(async {
-            let world = World::new(seed);
+            let world = World::with_container(seed);
             (0..10).for_each(|_| write(&world));
-            let window = [Window::Whole, Window::Lines(0), Window::Lines(1), Window::Lines(3)][seed as usize / 2 % 4];
-            let client = follow(&world, window, seed.is_multiple_of(2));
+            let tail = [None, Some(0), Some(1), Some(3)][seed as usize / 2 % 4];
+            let client = follow(&world, tail, seed.is_multiple_of(2));
             for _ in 0..80 {
                 disturb(&world, &client);
                 pass([0, 1, 10, 100, 400, 1500][world.roll(6) as usize]).await;
@@ -145,10 +121,9 @@ fn whatever_fails_a_client_gets_a_direct_clients_bytes_or_a_start_of_them() {
 fn a_log_outlives_restarts_and_crashes_whether_busy_or_quiet() {
     for seed in 0..120_u64 {
         simulate(async {
-            let world = World::new(seed);
+            let world = World::with_container(seed);
             ["a\n", "b\n"].iter().for_each(|line| world.write(1500, line));
-            let client =
-                follow(&world, [Window::Whole, Window::Lines(2)][seed as usize / 2 % 2], seed.is_multiple_of(2));
+            let client = follow(&world, [None, Some(2)][seed as usize / 2 % 2], seed.is_multiple_of(2));
             pass(1000).await;
             for is_announced in [true, false, false, true] {
                 let here = world.here.get();
@@ -177,15 +152,16 @@ fn a_log_outlives_restarts_and_crashes_whether_busy_or_quiet() {
 fn no_more_of_the_file_is_read_than_it_takes() {
     for (missed, windows) in [(10, 1), (5000, 2), (11_000, 3)] {
         simulate(async {
-            let world = World::new(1);
+            let world = World::with_container(1);
             (0..300).for_each(|_| world.write(100, "same\n"));
-            let client = follow(&world, Window::Whole, false);
+            let client = follow(&world, None, false);
             pass(1000).await;
             world.end_streams(0, false);
             (0..missed).for_each(|_| world.write(100, "same\n"));
             pass(10_000).await;
             client.assert_is_following(&world, missed);
-            assert_eq!(*world.opened.borrow(), Window::ALL[..windows]);
+            let all = ["timestamps=true&tailLines=200", "timestamps=true&tailLines=10000", "timestamps=true"];
+            assert_eq!(*world.opened.borrow(), all[..windows]);
         });
     }
 }
@@ -193,8 +169,8 @@ fn no_more_of_the_file_is_read_than_it_takes() {
 #[test]
 fn no_line_is_lost_after_the_nodes_clock_is_set_back() {
     simulate(async {
-        let world = World::new(1);
-        let client = follow(&world, Window::Whole, true);
+        let world = World::with_container(1);
+        let client = follow(&world, None, true);
         for _ in 0..3 {
             world.write(1, "same\n");
             world.clock.update(|clock| clock - 60_000);
@@ -211,9 +187,9 @@ fn a_log_that_cannot_move_stays_while_it_can_and_is_then_cut() {
     let obstacles: [fn(&World); 2] = [World::rotate, |world| world.denied.set(true)];
     for obstruct in obstacles {
         simulate(async {
-            let world = World::new(1);
+            let world = World::with_container(1);
             world.write(1, "old\n");
-            let client = follow(&world, Window::Whole, false);
+            let client = follow(&world, None, false);
             pass(1000).await;
             obstruct(&world);
             for _ in 0..120 {
@@ -226,7 +202,7 @@ fn a_log_that_cannot_move_stays_while_it_can_and_is_then_cut() {
             world.end_streams(0, false);
             world.write(2000, "new\n");
             pass(60_000).await;
-            assert_eq!((&*client.text(), client.ended.get()), ("old\n", Some(false)));
+            assert_eq!((&*client.text(), client.ended_cleanly()), ("old\n", Some(false)));
         });
     }
 }
@@ -235,9 +211,9 @@ fn a_log_that_cannot_move_stays_while_it_can_and_is_then_cut() {
 fn a_restarted_container_ends_the_log_and_its_next_run_is_never_shown() {
     for is_cut in [false, true] {
         simulate(async {
-            let world = World::new(1);
+            let world = World::with_container(1);
             world.write(1, "same\n");
-            let client = follow(&world, Window::Whole, false);
+            let client = follow(&world, None, false);
             pass(1000).await;
             if is_cut {
                 world.end_streams(0, false);
@@ -245,7 +221,34 @@ fn a_restarted_container_ends_the_log_and_its_next_run_is_never_shown() {
             world.restart_container();
             world.write(1, "same\n");
             pass(60_000).await;
-            assert_eq!((&*client.text(), client.ended.get()), ("same\n", Some(!is_cut)));
+            assert_eq!((&*client.text(), client.ended_cleanly()), ("same\n", Some(!is_cut)));
+        });
+    }
+}
+
+#[test]
+fn behind_any_other_node_agent_a_client_gets_a_direct_clients_bytes() {
+    let agents: [Stamp; 5] = [
+        |_| String::new(),
+        |_| "2026-01-01T00:00:00Z ".into(),
+        |_| "2026-01-01T00:00:00.123+01:00 ".into(),
+        |_| "2026-01-01 00:00:00.231042 +0000 WET ".into(),
+        |time| format!("{time}\t"),
+    ];
+    for seed in 0..600_u64 {
+        simulate(async {
+            let world = World::with_container(seed);
+            world.agent.set(Some(agents[seed as usize % 5]));
+            let write =
+                |_| world.write(1, &format!("2026-01-01T00:00:00.5Z the container's own {}\n", world.roll(1000)));
+            (0..world.roll(4)).for_each(write);
+            let client = follow(&world, [None, Some(0), Some(2)][world.roll(3) as usize], world.roll(4) == 0);
+            for pause in [1000, 5, 2000] {
+                pass(pause).await;
+                (0..3).for_each(write);
+            }
+            pass(5000).await;
+            client.assert_is_following(&world, seed);
         });
     }
 }

@@ -19,7 +19,7 @@ const BOOKMARK_LEAD: Duration = Duration::from_secs(2);
 /// The shortest watch that is sure to get that bookmark.
 pub(crate) const MIN_SIDE_WATCH: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Freshness {
     /// The resume point is taken to be no older than this.
     as_of: Instant,

@@ -1,35 +1,20 @@
-//! Drives a watch through random faults, on a paused clock, and checks the client's history against the store's.
+//! Checks a watching client's history against the store's.
 
-mod model;
-
-use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
 use std::rc::Rc;
-use std::task::Poll;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use self::model::{EXISTING, Health, StreamingLists, World};
-use super::movable::{MovableWatch, WatchTerms};
+use super::super::watch::{WatchCursor, WatchTerms};
+use super::store::{EXISTING, Store, StreamingLists};
+use super::world::{self, Client, Health, pass, simulate};
 use crate::k8s::watch::samples::{self, ENCODINGS, Sample};
 use crate::k8s::watch::{Encoding, WatchQuery};
-use crate::net::body::{BodySource, Chunk};
 use crate::upstream::{BackendId, CutReason, StreamCommand};
 
+type World = world::World<Store>;
+
 const START: u64 = 100;
-
-#[derive(Default)]
-struct Client {
-    received: RefCell<Vec<u8>>,
-    ended: Cell<Option<(Instant, bool)>>,
-    stalled: Cell<bool>,
-}
-
-fn simulate<T>(test: impl Future<Output = T>) -> T {
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.enable_time().start_paused(true).build_local(Default::default()).unwrap().block_on(test)
-}
 
 fn encoding(seed: u64) -> Encoding {
     ENCODINGS[seed as usize % 3]
@@ -37,47 +22,26 @@ fn encoding(seed: u64) -> Encoding {
 
 fn watch(world: &Rc<World>, query: &str) -> Rc<Client> {
     let uri = format!("/api/v1/pods?watch=1&{query}").parse().unwrap();
-    let (query_of_uri, client) = (
-        WatchQuery { is_of_one_object: world.has_one_object.get(), ..WatchQuery::of(&uri) },
-        Rc::new(Client::default()),
-    );
-    let bookmarks_added = query_of_uri.with_bookmarks(&uri).is_some();
-    let bookmarks = bookmarks_added || query_of_uri.wants_bookmarks;
-    let body = if query_of_uri.may_have_initial_events() {
-        world.stream_from_state(0, bookmarks)
-    } else {
-        world.stream(0, START, bookmarks, None)
-    };
+    let query = WatchQuery { is_of_one_object: world.has_one_object.get(), ..WatchQuery::of(&uri) };
+    let marked = query.with_bookmarks(&uri);
     let terms = WatchTerms {
-        query: query_of_uri,
-        encoding: Some(world.encoding),
-        bookmarks_added,
+        query,
+        started: Instant::now(),
+        encoding: world.encoding.get(),
+        bookmarks_added: marked.is_some(),
+        takes_bookmarks: true,
         wants_table: false,
         may_move: true,
         honours_versions: true,
-        started: Instant::now(),
+        needs_priming: true,
     };
-    let (mut watch, reader) = (MovableWatch::new(world.clone(), body, terms), client.clone());
-    tokio::task::spawn_local(poll_fn(move |cx| {
-        while !reader.stalled.get() {
-            match std::task::ready!(watch.poll_chunk(cx)) {
-                Ok(Chunk::Data(data)) => reader.received.borrow_mut().extend(data),
-                end => {
-                    reader.ended.set(Some((Instant::now(), end.is_ok())));
-                    return Poll::Ready(());
-                }
-            }
-        }
-        watch.stall(cx);
-        Poll::Pending
-    }));
-    client
+    world.connect(uri.clone(), &marked.unwrap_or(uri), WatchCursor::new(terms))
 }
 
 impl Client {
     /// Panics on a part of an event.
     fn events(&self, world: &World) -> Vec<(String, u64)> {
-        samples::decode(world.encoding, &self.received.borrow())
+        samples::decode(world.encoding.get().unwrap(), &self.received.borrow())
     }
 
     fn changes(&self, world: &World) -> Vec<(String, u64)> {
@@ -89,13 +53,9 @@ fn stored(world: &World) -> Vec<(String, u64)> {
     world.history.borrow().iter().map(|(kind, version)| (kind.to_string(), *version)).collect()
 }
 
-async fn pass(milliseconds: u64) {
-    sleep(Duration::from_millis(milliseconds)).await;
-}
-
 fn disturb(world: &World, client: &Client) {
     let (server, here) = (world.roll(3), world.here.get());
-    let health = world.servers[server as usize].health.get();
+    let health = world.health(server);
     match world.roll(40) {
         0..=11 => world.write(true),
         12..=17 => world.write(false),
@@ -116,10 +76,10 @@ fn disturb(world: &World, client: &Client) {
             world.end_streams(server, true);
         }
         30 if world.roll(3) == 0 => world.end_streams(server, false),
-        31 => world.servers[server as usize].oldest.set(world.revision.get()),
+        31 => world.oldest[server as usize].set(world.revision.get()),
         32..=33 => world.send(StreamCommand::Refresh { prime: (world.roll(2) == 0).then_some(BackendId(server)) }),
         34..=35 => world.send(StreamCommand::Rebalance(BackendId(server))),
-        36 if world.servers[here as usize].health.get() == Health::Frozen => {
+        36 if world.health(here) == Health::Frozen => {
             world.send(StreamCommand::Cut(BackendId(here), CutReason::Silent))
         }
         36..=37 => world.send(StreamCommand::Leave { from: BackendId(here), or_end: world.roll(8) == 0 }),
@@ -137,11 +97,11 @@ fn whatever_fails_a_client_gets_the_stores_history_or_a_clean_end() {
         let query = ["resourceVersion=100", "resourceVersion=100&allowWatchBookmarks=1", "", "allowWatchBookmarks=1"]
             [seed as usize / 2 % 4];
         simulate(async {
-            let world = World::new(seed, encoding(seed));
+            let world = World::with_store(seed, encoding(seed));
             world.has_one_object.set(world.roll(3) == 0);
             world.batches.set(!world.has_one_object.get() && world.roll(2) == 0);
             world.streaming_lists.set([StreamingLists::Off, StreamingLists::On][world.roll(2) as usize]);
-            let existing = world.state();
+            let existing = world.objects();
             let client = watch(&world, query);
             for _ in 0..80 {
                 disturb(&world, &client);
@@ -188,7 +148,7 @@ fn a_watch_outlives_rolling_restarts_whether_busy_or_quiet() {
         // With kubeadm's flags the port closes at once, so no side watch can be opened on the leaving server.
         let (busy, leaving) = (seed % 4 < 2, if seed % 8 < 4 { Health::Draining } else { Health::Down });
         simulate(async {
-            let world = World::new(seed, encoding(seed));
+            let world = World::with_store(seed, encoding(seed));
             let client = watch(&world, "resourceVersion=100");
             for server in [0, 1, 2, 0, 1, 2] {
                 world.set(server, leaving);
@@ -212,14 +172,14 @@ fn a_watch_outlives_rolling_restarts_whether_busy_or_quiet() {
 #[test]
 fn a_backend_is_primed_once_also_if_it_cannot_take_the_first_try() {
     simulate(async {
-        let world = World::new(0, encoding(0));
+        let world = World::with_store(0, encoding(0));
         let _client = watch(&world, "resourceVersion=100");
         world.set(1, Health::Down);
         world.send(StreamCommand::Refresh { prime: Some(BackendId(1)) });
         pass(200).await;
         world.set(1, Health::Ready);
         pass(10_000).await;
-        assert_eq!(world.servers[1].watches_taken.get(), 1);
+        assert_eq!(world.servers[1].streams_taken.get(), 1);
     });
 }
 
@@ -230,10 +190,10 @@ fn a_watch_of_the_current_state_outlives_crashes_wherever_its_place_can_be_prove
         let (has_one_object, streaming_lists) =
             [(true, Off), (true, Refused), (true, On), (false, On)][seed as usize % 4];
         simulate(async {
-            let world = World::new(seed, encoding(seed));
+            let world = World::with_store(seed, encoding(seed));
             world.has_one_object.set(has_one_object);
             world.streaming_lists.set(streaming_lists);
-            let mut expected: Vec<_> = world.state().into_iter().map(|version| ("ADDED".into(), version)).collect();
+            let mut expected: Vec<_> = world.objects().into_iter().map(|version| ("ADDED".into(), version)).collect();
             let client = watch(&world, "");
             for _ in 0..4 {
                 pass(11_000).await;
@@ -255,7 +215,7 @@ fn a_watch_of_the_current_state_outlives_crashes_wherever_its_place_can_be_prove
 fn one_object_that_changed_where_no_history_reaches_ends_its_watch() {
     for seed in 0..30 {
         simulate(async {
-            let world = World::new(seed, encoding(seed));
+            let world = World::with_store(seed, encoding(seed));
             world.has_one_object.set(true);
             let client = watch(&world, "");
             pass(1000).await;
@@ -263,7 +223,7 @@ fn one_object_that_changed_where_no_history_reaches_ends_its_watch() {
             (0..2).for_each(|_| world.write(true));
             (0..3).for_each(|server| world.start(server));
             pass(60_000).await;
-            let ended = client.ended.get().map(|(_, cleanly)| cleanly);
+            let ended = client.ended_cleanly();
             assert_eq!(
                 (client.events(&world), ended),
                 (vec![("ADDED".into(), EXISTING[0])], Some(true)),
@@ -277,7 +237,7 @@ fn one_object_that_changed_where_no_history_reaches_ends_its_watch() {
 fn events_that_expire_together_survive_a_cut_among_them() {
     for seed in 0..200 {
         simulate(async {
-            let world = World::new(seed, encoding(seed));
+            let world = World::with_store(seed, encoding(seed));
             world.batches.set(true);
             let client = watch(&world, "resourceVersion=100");
             for _ in 0..4 {
@@ -294,7 +254,7 @@ fn events_that_expire_together_survive_a_cut_among_them() {
 #[test]
 fn a_stranded_watch_waits_a_moment_for_a_backend_to_be_ready() {
     simulate(async {
-        let world = World::new(1, Encoding::Json);
+        let world = World::with_store(1, Encoding::Json);
         let client = watch(&world, "resourceVersion=100");
         (0..3).for_each(|server| world.set(server, Health::Down));
         world.end_streams(0, false);
@@ -308,7 +268,7 @@ fn a_stranded_watch_waits_a_moment_for_a_backend_to_be_ready() {
 #[test]
 fn failed_moves_long_ago_do_not_end_a_watch_at_the_next_drain() {
     simulate(async {
-        let world = World::new(1, Encoding::Json);
+        let world = World::with_store(1, Encoding::Json);
         let client = watch(&world, "resourceVersion=100");
         world.denied.set(true);
         for _ in 0..40 {
@@ -326,7 +286,7 @@ fn failed_moves_long_ago_do_not_end_a_watch_at_the_next_drain() {
 #[test]
 fn a_moved_watch_ends_at_its_own_timeout() {
     simulate(async {
-        let (world, started) = (World::new(1, Encoding::Json), Instant::now());
+        let (world, started) = (World::with_store(1, Encoding::Json), Instant::now());
         let client = watch(&world, "resourceVersion=100&timeoutSeconds=10");
         pass(4300).await;
         world.send(StreamCommand::Rebalance(BackendId(1)));
@@ -336,15 +296,30 @@ fn a_moved_watch_ends_at_its_own_timeout() {
 }
 
 #[test]
+fn a_resent_watch_ends_at_its_own_timeout() {
+    simulate(async {
+        let (world, started) = (World::with_store(1, Encoding::Json), Instant::now());
+        world.streaming_lists.set(StreamingLists::Refused);
+        world.set(0, Health::Frozen);
+        let client = watch(&world, "timeoutSeconds=10");
+        pass(4300).await;
+        world.set(0, Health::Ready);
+        pass(60_000).await;
+        assert_eq!(*world.opened.borrow(), ["watch=1&timeoutSeconds=6"]);
+        assert_eq!(client.ended.get(), Some((started + Duration::from_secs(10), true)));
+    });
+}
+
+#[test]
 fn a_user_who_lost_access_gets_no_event_after_the_cut() {
     simulate(async {
-        let world = World::new(1, Encoding::Json);
+        let world = World::with_store(1, Encoding::Json);
         let client = watch(&world, "resourceVersion=100");
         world.denied.set(true);
         world.end_streams(0, false);
         world.write(true);
         pass(60_000).await;
-        assert_eq!((client.events(&world), client.ended.get().map(|(_, cleanly)| cleanly)), (vec![], Some(true)));
+        assert_eq!((client.events(&world), client.ended_cleanly()), (vec![], Some(true)));
     });
 }
 
@@ -352,7 +327,7 @@ fn a_user_who_lost_access_gets_no_event_after_the_cut() {
 fn a_410_reaches_the_client_only_when_no_backend_has_the_history() {
     for restarted in [2, 3] {
         simulate(async {
-            let world = World::new(7, Encoding::Json);
+            let world = World::with_store(7, Encoding::Json);
             world.write(true);
             (0..restarted).for_each(|server| world.start(server));
             let client = watch(&world, "resourceVersion=100");
@@ -369,10 +344,10 @@ fn a_410_reaches_the_client_only_when_no_backend_has_the_history() {
 #[test]
 fn an_end_that_a_healthy_backend_chose_is_passed_on() {
     simulate(async {
-        let world = World::new(1, Encoding::Json);
+        let world = World::with_store(1, Encoding::Json);
         let client = watch(&world, "resourceVersion=100");
         world.end_streams(0, true);
         pass(1000).await;
-        assert_eq!((world.moves.get(), client.ended.get().map(|(_, cleanly)| cleanly)), (0, Some(true)));
+        assert_eq!((world.moves.get(), client.ended_cleanly()), (0, Some(true)));
     });
 }
