@@ -43,5 +43,5 @@ pub(crate) use protection::{CostlyRead, Measured, Rejected};
 pub(crate) use resolve::resolve;
 pub(crate) use search_budget::SearchKey;
 pub(crate) use stream::{CutReason, Mobility, StreamCommand, StreamHandle, Topic};
-pub(crate) use tokens::{Standing, TokenHash, TokenRecord, Tokens};
+pub(crate) use tokens::{Standing, TokenHash, TokenRecord, Tokens, Unnamed};
 pub(crate) use trust::{ClientCas, Trust};

@@ -53,7 +53,7 @@ pub(crate) fn is_cold_cache_answer(code: StatusCode, body: &[u8]) -> bool {
 /// A failure in JSON. The message says that it comes from us, since clients take it for the apiserver's.
 pub(crate) fn failure(code: StatusCode, message: &str, retry_after_seconds: Option<u32>) -> Vec<u8> {
     let reason = match code.as_u16() {
-        400 | 417 | 421 | 431 => "BadRequest",
+        400 | 414 | 417 | 421 | 431 => "BadRequest",
         401 => "Unauthorized",
         403 => "Forbidden",
         405 => "MethodNotAllowed",

@@ -5,6 +5,7 @@ mod detect;
 mod handshake;
 mod http1;
 mod http2;
+mod long_url;
 mod passthrough;
 mod peek;
 mod plain_http;

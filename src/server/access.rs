@@ -1,7 +1,7 @@
 //! The access rules of a running process: the file's, and those of `apilb block`.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::acl::{AccessRules, BlockRule};
 use crate::config::{Config, Mode};
 use crate::proxy::{self, RuleHits, RuleId};
-use crate::who::Who;
+use crate::upstream::timing::{NAME_WAIT, REVIEW_SPACING};
+use crate::upstream::{Pool, Unnamed};
+use crate::who::{AUTHENTICATED, Who};
 
 /// What a change of the rules did.
 #[derive(Default, Serialize, Deserialize)]
@@ -63,7 +65,12 @@ pub(crate) fn set_commanded(rules: Vec<BlockRule>) {
 }
 
 /// Adds a rule, or gives the one for the same client a new end. Returns warnings about its reach.
-pub(crate) async fn block(config: &Config, rule: BlockRule, force: bool) -> Result<Vec<String>, String> {
+pub(crate) async fn block(
+    config: &Config,
+    pools: &[Arc<Pool>],
+    rule: BlockRule,
+    force: bool,
+) -> Result<Vec<String>, String> {
     let who = rule.who.clone();
     let routes = || config.listeners.iter().flat_map(|listener| listener.all_routes());
     let is_seen_in_passthrough = matches!(who, Who::Address(_));
@@ -96,7 +103,28 @@ pub(crate) async fn block(config: &Config, rule: BlockRule, force: bool) -> Resu
     {
         warnings.push("a passthrough name leads to the same pool, and there this rule cannot see the client".into());
     }
+    warnings.extend(unnamed_tokens(pools, &who).await);
     Ok(warnings)
+}
+
+/// A warning, if tokens are in use that a rule for this user or group would miss. Reviews under way get time to end.
+async fn unnamed_tokens(pools: &[Arc<Pool>], who: &Who) -> Option<String> {
+    let (lacks, count): (_, fn(Unnamed) -> usize) = match who {
+        Who::User(_) => ("name", |unnamed| unnamed.without_name),
+        Who::Group(group) if **group != *AUTHENTICATED => ("groups", |unnamed| unnamed.without_groups),
+        _ => return None,
+    };
+    let unnamed = || pools.iter().map(|pool| count(pool.tokens.unnamed(Instant::now()))).sum::<usize>();
+    let deadline = Instant::now() + NAME_WAIT;
+    while unnamed() > 0 && Instant::now() < deadline {
+        tokio::time::sleep(REVIEW_SPACING).await;
+    }
+    let unnamed = Some(unnamed()).filter(|unnamed| *unnamed > 0)?;
+    Some(format!(
+        "the apiserver has not told the {lacks} of {unnamed} token{} in use, which this rule can miss until it does; \
+         fix: look for an admission webhook that fails SelfSubjectReviews, or block by token: or address:",
+        if unnamed == 1 { "" } else { "s" }
+    ))
 }
 
 /// Returns a warning if the file still blocks the client.

@@ -59,7 +59,9 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
         }
         ControlRequest::Block { who, until, force } => {
             let _changing = begin_change(process).await?;
-            json!(enforce(process, access::block(&process.config(), BlockRule::new(who, until), force).await?).await)
+            let warnings =
+                access::block(&process.config(), &process.pools(), BlockRule::new(who, until), force).await?;
+            json!(enforce(process, warnings).await)
         }
         ControlRequest::Unblock { who } => {
             let _changing = begin_change(process).await?;

@@ -112,6 +112,10 @@ fn alerts(status: &StatusReport, now: SystemTime) -> Vec<String> {
     alerts.extend(status.access_log_error.iter().map(|error| format!("the access log is losing lines: {error}")));
     for pool in &status.pools {
         alerts.extend(pool.unresolved.iter().map(|name| format!("pool {}: {name} does not resolve", pool.name)));
+        if pool.unnamed_tokens > 0 {
+            let tokens = counted(pool.unnamed_tokens as u64, "token");
+            alerts.push(format!("pool {}: the apiserver has not yet told the user of {tokens} in use", pool.name));
+        }
         let problems = pool.discovery.iter().flat_map(|report| &report.problems);
         alerts.extend(problems.map(|problem| format!("pool {}: {problem}", pool.name)));
         alerts.extend(pool.backends.iter().filter_map(|backend| backend.front_proxy_error.clone()));

@@ -58,6 +58,9 @@ pub(crate) struct PoolReport {
     pub backends: Vec<BackendReport>,
     /// Configured names that have no address yet.
     pub unresolved: Vec<String>,
+    /// Tokens in use whose user the apiserver has not told, so that `user:` and `group:` rules can miss them.
+    #[serde(default)]
+    pub unnamed_tokens: usize,
     /// Absent without `discover`.
     pub discovery: Option<DiscoveryReport>,
 }
@@ -187,6 +190,7 @@ impl PoolReport {
         Self {
             name: pool.name.to_string(),
             backends: pool.backends().iter().map(|backend| BackendReport::of(backend, checked)).collect(),
+            unnamed_tokens: pool.tokens.unnamed(std::time::Instant::now()).without_name,
             unresolved: pool.unresolved().iter().map(ToString::to_string).collect(),
             discovery: pool.discovery(),
         }

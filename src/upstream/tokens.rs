@@ -168,7 +168,6 @@ impl Tokens {
     }
 
     /// How many accepted tokens are in use, or were lately, with no name; and how many with no groups.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub(crate) fn unnamed(&self, now: Instant) -> Unnamed {
         let mut unnamed = Unnamed::default();
         for (_, record) in self.table.lock().accepted.iter() {

@@ -1,5 +1,7 @@
 //! `block`, by command and in the file: a client is refused, and what it has open ends.
 
+mod names;
+
 use crate::support::exec::*;
 use crate::support::*;
 use base64::Engine;

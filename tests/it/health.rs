@@ -164,6 +164,13 @@ async fn a_probe_that_gets_401_means_alive_with_a_warning() {
 }
 
 #[tokio::test]
+async fn a_probe_that_is_forbidden_goes_as_our_own_user_and_so_sees_a_shutdown() {
+    let forbid = |seen: &Seen| (seen.username() == "system:anonymous").then(|| Reply::status(403, "Forbidden", "no"));
+    let rig = Rig::with(1).behave(|backend| backend.script(forbid)).start().await;
+    rig.set_readyz(0, Readyz::ShuttingDown).await;
+}
+
+#[tokio::test]
 async fn a_restarted_backend_gets_no_work_while_it_still_forbids_everything() {
     let rig = Rig::with(2).start().await;
     let (client, starting) = (rig.client().await, &rig.backends[0]);

@@ -1,5 +1,7 @@
 //! Past a limit comes a quick refusal, and those who are in go on.
 
+mod own_errors;
+
 use crate::support::*;
 use futures_util::future::join_all;
 

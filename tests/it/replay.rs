@@ -1,5 +1,7 @@
 //! A request is sent again exactly where that is safe.
 
+mod not_here;
+
 use crate::support::*;
 use h2::Reason;
 use std::sync::Arc;

@@ -13,14 +13,16 @@ use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, sleep_until};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, sleep_until, timeout};
 
+use super::long_url;
+use crate::k8s::status;
 use crate::net::body::{Backpressure, BodySource, Chunk, Cut, HyperBody, InboundBody, Polled};
 use crate::net::{self, Buffer, DownstreamTls};
 use crate::proxy::downstream::DownstreamConn;
@@ -48,6 +50,8 @@ struct Http1State {
     /// Whether hyper waits for the body, and not for the client.
     body_awaited: Cell<bool>,
     tunnel: RefCell<Option<Box<Tunnel>>>,
+    /// hyper has refused a URL as too long. Its answer has no Status, so it was held back.
+    has_long_url: Cell<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,6 +80,7 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
         written: Cell::new(0),
         body_awaited: Cell::new(true),
         tunnel: RefCell::new(None),
+        has_long_url: Cell::new(false),
     });
     let (header_bytes, header_timeout) = {
         let routing = conn.routing();
@@ -116,7 +121,7 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
         })
         .await;
         let parts = connection.into_parts();
-        let stream = parts.io.into_inner().stream;
+        let mut stream = parts.io.into_inner().stream;
         if let Some(tunnel) = shared.tunnel.take() {
             let mut early = Buffer::default();
             early.extend(&parts.read_buf);
@@ -124,6 +129,10 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
         }
         drop((parts.read_buf, parts.service, shared.body.take()));
         match result {
+            Http1End::Closed(_) if shared.has_long_url.get() => {
+                let answer = too_long_answer(&long_url::report(conn.info.peer));
+                timeout(header_timeout, stream.write_all(&answer)).await.ok()?.ok()?;
+            }
             Http1End::Closed(Err(error)) if error.is_parse_too_large() => {
                 refusal::report_large_headers(conn.info.peer, header_bytes)
             }
@@ -138,6 +147,17 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
             None
         }))
     })
+}
+
+fn too_long_answer(message: &str) -> Vec<u8> {
+    let (code, kind) = (StatusCode::URI_TOO_LONG, "Content-Type: application/json");
+    let body = status::failure(code, message, None);
+    [
+        format!("HTTP/1.1 {code}\r\n{kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())
+            .into_bytes(),
+        body,
+    ]
+    .concat()
 }
 
 fn respond(
@@ -268,6 +288,12 @@ impl AsyncWrite for ObservedStream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if matches!(self.shared.phase.get(), Http1Phase::Head(_))
+            && let Some(answer) = slices.first().filter(|answer| answer.starts_with(b"HTTP/1.1 414 "))
+        {
+            self.shared.has_long_url.set(true);
+            return Poll::Ready(Ok(answer.len()));
+        }
         let result = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         if let Poll::Ready(Ok(count)) = result {
             self.shared.written.update(|written| written + count as u64);

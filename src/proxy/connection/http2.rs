@@ -13,6 +13,7 @@ use http::{HeaderName, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::http1::IDLE_TIMEOUT;
+use super::long_url::ResetRewriter;
 use crate::net::body::{BodySource, InboundBody};
 use crate::net::sender::{BodySender, QueuedData};
 use crate::net::{self, BatchedWriter, DownstreamTls};
@@ -28,10 +29,14 @@ const CONNECTION_WINDOW: u32 = 100 * STREAM_WINDOW;
 /// Well under the idle timeouts of cloud load balancers.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 
+/// h2 resets a stream whose upload is unfinished when its last handle goes, and curl then loses the response. So after
+/// an error, which can come before the upload's end, the stream stays this long.
+const UPLOAD_LINGER: Duration = Duration::from_millis(500);
+
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
 struct Http2Session {
-    connection: Connection<BatchedWriter<DownstreamTls>, QueuedData>,
+    connection: Connection<ResetRewriter<BatchedWriter<DownstreamTls>>, QueuedData>,
     conn: Rc<DownstreamConn>,
     pings: Option<PingPong>,
     /// When it is closed, unless a request comes. Absent while it has streams.
@@ -51,7 +56,7 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
             // Past its own limit, h2 may close the whole connection and tells us nothing. So ours comes first.
             .max_header_list_size(u32::try_from(routing.limits.header_bytes * 2).unwrap_or(u32::MAX).max(4 << 20))
             .max_pending_accept_reset_streams(MAX_STREAMS as usize)
-            .handshake(stream.clone()),
+            .handshake(ResetRewriter::new(stream.clone(), conn.info.peer)),
     );
     Stage::new(async move {
         let idle_until = Some(Instant::now() + header_timeout);
@@ -88,9 +93,6 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
 
 impl Http2Session {
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<()> {
-        if self.conn.poll_draining(cx).is_ready() {
-            self.drain();
-        }
         while timer.as_mut().poll(cx).is_ready() {
             if !self.tick(cx) {
                 return Poll::Ready(());
@@ -98,9 +100,19 @@ impl Http2Session {
             let next = Instant::now() + PING_INTERVAL;
             timer.as_mut().reset(self.idle_until.map_or(next, |until| until.min(next)));
         }
-        while let Some(Ok((request, respond))) = ready!(self.connection.poll_accept(cx)) {
-            self.idle_until = None;
-            tokio::task::spawn_local(serve_stream(&self.conn, request, respond));
+        loop {
+            match self.connection.poll_accept(cx) {
+                Poll::Ready(Some(Ok((request, respond)))) => {
+                    self.idle_until = None;
+                    tokio::task::spawn_local(serve_stream(&self.conn, request, respond));
+                }
+                Poll::Ready(_) => break,
+                // After h2 has had its turn, so that a 401 leaves before the GOAWAY that it causes.
+                Poll::Pending => {
+                    ready!(self.conn.poll_draining(cx));
+                    self.drain();
+                }
+            }
         }
         self.conn.note_close();
         Poll::Ready(())
@@ -143,8 +155,10 @@ fn serve_stream(
         *go_on.status_mut() = StatusCode::CONTINUE;
         let _ = respond.send_informational(go_on);
     }
+    let has_upload = !request.body().is_end_stream();
     let mut reply = Some(response::respond(conn, request.map(InboundBody::http2)));
-    let mut sending = None;
+    let (mut sending, mut linger) = (None, None::<Pin<Box<Sleep>>>);
+    let mut lingers = false;
     poll_fn(move |cx| {
         if let Some(pending) = &mut reply {
             let Poll::Ready(answer) = Pin::new(pending).poll(cx) else { return respond.poll_reset(cx).map(drop) };
@@ -156,6 +170,7 @@ fn serve_stream(
             let (mut head, body) = response.into_parts();
             // Never the same twice, so it is kept out of the compression table, where it would only slow each search.
             head.headers.get_mut(AUDIT_ID).into_iter().for_each(|id| id.set_sensitive(true));
+            lingers = has_upload && !head.status.is_success();
             let is_end = body.is_end();
             if let Ok(stream) = respond.send_response(Response::from_parts(head, ()), is_end)
                 && !is_end
@@ -163,11 +178,16 @@ fn serve_stream(
                 sending = Some((BodySender::new(stream), body));
             }
         }
-        let Some((sender, body)) = &mut sending else { return Poll::Ready(()) };
-        if sender.poll_send(cx, body).is_pending() {
+        if let Some((sender, body)) = &mut sending
+            && sender.poll_send(cx, body).is_pending()
+        {
             ready!(body.poll_overdue(cx, sender.backpressure()));
             sender.reset();
         }
-        Poll::Ready(())
+        sending = None;
+        if !lingers {
+            return Poll::Ready(());
+        }
+        linger.get_or_insert_with(|| Box::pin(sleep(UPLOAD_LINGER))).as_mut().poll(cx)
     })
 }

@@ -19,7 +19,7 @@ AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
     "omitStages": ["RequestReceived"],
-    "rules": [{"level": "Metadata", "userGroups": ["dev"]}, {"level": "None"}],
+    "rules": [{"level": "Metadata", "userGroups": ["dev", "system:serviceaccounts:audited"]}, {"level": "None"}],
 }
 
 
