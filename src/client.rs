@@ -1,6 +1,6 @@
 //! A small Kubernetes client for `doctor`, `loadtest` and `init`: kubeconfig, requests, exec and port-forward.
 //!
-//! Each request has a connection of its own and is never retried, since either would hide faults of the path.
+//! It neither pools connections nor retries, since either would hide faults of the path.
 
 mod control_plane;
 mod credentials;
@@ -25,7 +25,8 @@ pub(crate) use exec::CatExec;
 pub(crate) use fault::{Fault, FaultCause, printable};
 pub(crate) use kube_client::KubeClient;
 pub(crate) use kubeconfig::{ClusterFlags, ResolvedContext};
-pub(crate) use phase::PhaseClock;
+pub(crate) use phase::{Phase, PhaseClock};
 pub(crate) use pods::{PodContainer, escape};
 pub(crate) use port_forward::{FetchedPage, PortForward};
+pub(crate) use request::HttpConnection;
 pub(crate) use upgraded::StreamProtocol;

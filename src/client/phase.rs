@@ -20,7 +20,22 @@ pub(crate) enum Phase {
     Generator,
 }
 
-/// The caller owns it, so that it still tells the phase after a fault, or after a timeout has dropped the attempt.
+impl Phase {
+    pub(crate) const OPENING: [Self; 4] = [Self::Connect, Self::Tls, Self::Upgrade, Self::Start];
+
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Connect => "connect",
+            Self::Tls => "tls",
+            Self::Upgrade => "upgrade",
+            Self::Start => "start",
+            Self::Echo => "echo",
+            Self::Generator => "generator",
+        }
+    }
+}
+
+/// The caller owns the clock, so that it still tells the phase after a fault, or after a timeout has dropped the attempt.
 pub(crate) struct PhaseClock {
     pub current: Phase,
     pub finished: Vec<(Phase, Duration)>,

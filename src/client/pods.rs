@@ -18,6 +18,8 @@ pub(crate) struct PodContainer {
     pub pod: String,
     /// None leaves the choice to the apiserver.
     pub name: Option<String>,
+    /// None if the user may not read the pod.
+    pub node: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,8 +39,9 @@ struct PodMeta {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PodSpec {
+    node_name: Option<String>,
     containers: Vec<PodMeta>,
 }
 
@@ -71,7 +74,7 @@ impl KubeClient {
             Some(phase) if phase != "Running" => {
                 Err(self.fault(FaultCause::NoPod, format!("pod {pod:?} is {phase}, not Running")))
             }
-            _ => Ok(PodContainer { pod: pod.into(), name: found.choose(container) }),
+            _ => Ok(PodContainer { pod: pod.into(), name: found.choose(container), node: found.spec.node_name }),
         }
     }
 
@@ -85,7 +88,7 @@ impl KubeClient {
         let list: PodList = self.json(&self.get(&path).await?).await?;
         let running: Vec<_> = (list.items.into_iter())
             .filter(|pod| pod.status.phase.as_deref() == Some("Running") && pod.metadata.deletion_timestamp.is_none())
-            .map(|pod| PodContainer { name: pod.choose(container), pod: pod.metadata.name })
+            .map(|pod| PodContainer { name: pod.choose(container), pod: pod.metadata.name, node: pod.spec.node_name })
             .collect();
         if running.is_empty() {
             let message = format!("no running pod in namespace {:?} matches {selector:?}", self.target.namespace);

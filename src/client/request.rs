@@ -130,7 +130,13 @@ impl KubeClient {
         request.headers_mut().extend(self.credentials().await?.headers);
 
         let response = match connection {
-            HttpConnection::Http1(sender) => sender.send_request(request).await,
+            HttpConnection::Http1(sender) => {
+                async {
+                    sender.ready().await?;
+                    sender.send_request(request).await
+                }
+                .await
+            }
             HttpConnection::Http2(sender) => sender.send_request(request).await,
         };
         let response = response.map_err(|error| self.request_fault(&error))?;

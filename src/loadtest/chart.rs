@@ -1,4 +1,4 @@
-//! A line chart as inline SVG. The page's style sheet gives the colours.
+//! Line charts and stacked bars as inline SVG. The page's style sheet gives the colours.
 
 use maud::{Markup, html};
 
@@ -6,10 +6,13 @@ const WIDTH: f64 = 860.0;
 const HEIGHT: f64 = 240.0;
 const LEFT: f64 = 56.0;
 const RIGHT: f64 = WIDTH - 28.0;
-const TOP: f64 = 10.0;
+const TOP: f64 = 22.0;
 const BOTTOM: f64 = HEIGHT - 26.0;
 /// With more points than this, a dot on each would hide the line.
 const MAX_DOTS: usize = 80;
+/// Of a bar, with its name above it.
+const ROW_HEIGHT: f64 = 40.0;
+const BAR_HEIGHT: f64 = 14.0;
 
 pub(crate) struct Series {
     pub label: String,
@@ -24,13 +27,28 @@ pub(crate) enum XAxis {
     Seconds(f64),
     /// The nines of a percentile: 1 is 90%, 2 is 99%.
     Nines,
+    /// The loads of a search's steps.
+    Load,
 }
 
-pub(crate) fn chart(title: &str, x_axis: XAxis, series: &[Series]) -> Markup {
+/// A vertical line, at this place on the x axis.
+pub(crate) struct Marker {
+    pub at: f64,
+    pub label: String,
+}
+
+pub(crate) struct Bar {
+    pub label: String,
+    /// The name of each part, which is also its CSS class, and its milliseconds.
+    pub parts: Vec<(&'static str, f64)>,
+}
+
+pub(crate) fn chart(title: &str, x_axis: XAxis, series: &[Series], markers: &[Marker]) -> Markup {
     let points = || series.iter().flat_map(|series| &series.points);
     let (widest, highest) = points().fold((0.0, 0.0), |(right, top), (x, y)| (x.max(right), y.max(top)));
     let across = match x_axis {
         XAxis::Seconds(end) => ticks(end, 10.0),
+        XAxis::Load => ticks(widest.max(10.0), 10.0),
         XAxis::Nines => (0..=(widest - 0.01).ceil().clamp(1.0, 9.0) as u8).map(f64::from).collect(),
     };
     let up = ticks(highest, 5.0);
@@ -38,6 +56,7 @@ pub(crate) fn chart(title: &str, x_axis: XAxis, series: &[Series]) -> Markup {
     let y = |value: f64| format!("{:.1}", BOTTOM - (BOTTOM - TOP) * value / up[up.len() - 1]);
     let name = |value: f64| match x_axis {
         XAxis::Seconds(_) => format!("{} s", short(value)),
+        XAxis::Load => short(value),
         XAxis::Nines => format!("{}%", short(100.0 - 100.0 / 10f64.powf(value))),
     };
     html! {
@@ -55,6 +74,12 @@ pub(crate) fn chart(title: &str, x_axis: XAxis, series: &[Series]) -> Markup {
                         text x=(LEFT - 8.0) y=(y(tick)) dy="4" text-anchor="end" { (short(tick)) }
                     }
                     @for &tick in &across { text x=(x(tick)) y=(HEIGHT - 6.0) text-anchor="middle" { (name(tick)) } }
+                    @for Marker { at, label } in markers {
+                        g.marker {
+                            line x1=(x(*at)) x2=(x(*at)) y1=(TOP - 4.0) y2=(BOTTOM) {}
+                            text x=(x(*at)) y=(TOP - 9.0) text-anchor="middle" { (label) }
+                        }
+                    }
                     @for series in series {
                         g class=(series.style) {
                             polyline points={ @for point in &series.points { (x(point.0)) "," (y(point.1)) " " } } {}
@@ -65,6 +90,35 @@ pub(crate) fn chart(title: &str, x_axis: XAxis, series: &[Series]) -> Markup {
                                     }
                                 }
                             }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub(crate) fn stacked_bars(title: &str, bars: &[Bar]) -> Markup {
+    let Some(first) = bars.first() else { return html! {} };
+    let sum = |parts: &[(&str, f64)]| parts.iter().map(|(_, ms)| ms).sum::<f64>();
+    let across = ticks(bars.iter().map(|bar| sum(&bar.parts)).fold(0.0, f64::max), 10.0);
+    let width = |ms: f64| (RIGHT - LEFT) * ms.max(0.0) / across[across.len() - 1];
+    let x = |ms: f64| format!("{:.1}", LEFT + width(ms));
+    let bottom = ROW_HEIGHT * bars.len() as f64 + 6.0;
+    html! {
+        figure {
+            figcaption { h2 { (title) } @for (name, _) in &first.parts { span class={ "key part " (name) } { (name) } } }
+            svg viewBox={ "0 0 " (WIDTH) " " (bottom + 20.0) } role="img" aria-label=(title) {
+                @for &tick in &across {
+                    line x1=(x(tick)) x2=(x(tick)) y1="0" y2=(bottom) {}
+                    text x=(x(tick)) y=(bottom + 14.0) text-anchor="middle" { (short(tick)) }
+                }
+                @for (row, bar) in bars.iter().enumerate() {
+                    @let top = ROW_HEIGHT * (row + 1) as f64 - BAR_HEIGHT;
+                    text x=(LEFT + 4.0) y=(top - 5.0) { (bar.label) }
+                    @for (index, (name, ms)) in bar.parts.iter().enumerate() {
+                        rect class=(name) x=(x(sum(&bar.parts[..index]))) y=(top) width=(format!("{:.1}", width(*ms))) height=(BAR_HEIGHT) {
+                            title { (name) ": " (short(*ms)) " ms" }
                         }
                     }
                 }

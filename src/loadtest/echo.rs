@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::pin::pin;
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
+use super::load_run::{LoadRun, TIMER_SLACK};
 use super::pattern::Pattern;
-use super::recorder::StreamOutcome;
-use super::stream::TIMER_SLACK;
-use super::{LoadRun, Scenario};
+use super::plan::Scenario;
 use crate::client::{CatExec, Fault, FaultCause};
 
 const PROBE_SIZE: usize = 64;
@@ -26,12 +26,22 @@ pub(crate) struct Echo {
     in_flight: VecDeque<(u64, Instant)>,
     /// When bytes last arrived, or were sent with none outstanding. The stall timeout runs from here.
     progress: Instant,
+    /// A slow reader takes nothing before this.
+    next_read: Instant,
     intact: bool,
 }
 
 impl Echo {
     pub(crate) fn new(exec: CatExec, stream: u64) -> Self {
-        Self { exec, pattern: Pattern::new(stream), in_flight: VecDeque::new(), progress: Instant::now(), intact: true }
+        let now = Instant::now();
+        Self {
+            exec,
+            pattern: Pattern::new(stream),
+            in_flight: VecDeque::new(),
+            progress: now,
+            next_read: now,
+            intact: true,
+        }
     }
 
     /// Runs the scenario, with its first message at `due`, and closes the stream.
@@ -40,7 +50,7 @@ impl Echo {
             Scenario::Idle => self.stay_quiet(run).await?,
             Scenario::Connect => self.timed_probe(run).await?,
             // It opened after the run was interrupted.
-            _ if *run.ending.borrow() => {}
+            _ if run.ending.is_cancelled() => {}
             _ => {
                 let due = self.exchange(run, due).await?;
                 self.drain(run).await?;
@@ -70,9 +80,9 @@ impl Echo {
         let window = match (plan.message_rate(), interval) {
             (None, _) => 0,
             (_, None) if plan.scenario == Scenario::Echo => size,
-            _ => (TOTAL_WINDOW / plan.streams as usize).clamp(MIN_STREAM_WINDOW, MAX_STREAM_WINDOW).max(size),
+            _ => (TOTAL_WINDOW / plan.streams() as usize).clamp(MIN_STREAM_WINDOW, MAX_STREAM_WINDOW).max(size),
         };
-        let mut ended = pin!(run.ended());
+        let mut ended = pin!(run.ending.cancelled());
         loop {
             let has_room = self.pattern.outstanding() + size <= window && self.in_flight.len() < MAX_IN_FLIGHT;
             let now = Instant::now();
@@ -135,6 +145,10 @@ impl Echo {
 
     /// Safe to cancel.
     async fn receive(&mut self, run: &LoadRun) -> Result<(), Fault> {
+        if self.next_read > Instant::now() {
+            run.ending.run_until_cancelled(sleep_until(self.next_read)).await;
+            self.progress = Instant::now();
+        }
         let bytes = tokio::select! {
             biased;
             received = self.exec.receive() => received?,
@@ -144,6 +158,10 @@ impl Echo {
         };
         let bytes = bytes.ok_or_else(|| run.client.fault(FaultCause::Aborted, "`cat` ended before its input did"))?;
         self.progress = Instant::now();
+        if let Some(rate) = run.plan.read_rate {
+            let pause = Duration::from_secs_f64(bytes.len() as f64 / rate as f64);
+            self.next_read = self.next_read.max(self.progress - TIMER_SLACK) + pause;
+        }
         self.verify(run, &bytes);
         while let Some((_, start)) = self.in_flight.pop_front_if(|(end, _)| *end <= self.pattern.received) {
             run.recorder.round_trip(start);
@@ -156,7 +174,7 @@ impl Echo {
         run.recorder.received(bytes.len(), wrong);
         if wrong > 0 && std::mem::take(&mut self.intact) {
             let fault = run.client.fault(FaultCause::Corrupted, "bytes came back that differ from those sent");
-            run.recorder.fault(StreamOutcome::Corrupted, fault);
+            run.recorder.corrupted(fault);
         }
     }
 }

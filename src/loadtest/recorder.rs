@@ -1,93 +1,179 @@
 //! Collects what the streams see, in memory that does not grow with their number.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use hdrhistogram::Histogram;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::report::{Latency, LoadReport, StreamCounts, StreamFailure, TimelinePoint};
-use super::{LoadPlan, Scenario};
-use crate::client::Fault;
+use super::histogram::{LatencyHistogram, SavedHistogram};
+use super::plan::{LoadPlan, Scenario};
+use super::report::{
+    BystanderFailure, CutBurst, Histograms, LoadReport, StreamCounts, StreamFailure, StreamOutcome, TimelinePoint,
+    Turns, rounded,
+};
+use crate::client::{Fault, Phase};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum StreamOutcome {
-    /// It never echoed.
-    Failed,
-    /// It ended early, after an echo.
-    Cut,
-    Corrupted,
-}
+/// A turn that was due this close to the end may be late by chance, so it is not missed.
+const END_SLACK: Duration = Duration::from_millis(100);
+/// An echo that comes this long after the end was sent faster than the path carries, so its turn is missed.
+const LATE_ECHO: Duration = Duration::from_secs(1);
+/// Cuts with less than this between them are one burst.
+const BURST_GAP: Duration = Duration::from_secs(1);
+/// Later cuts are added to the last burst.
+const MAX_BURSTS: usize = 400;
+/// A rate over less time than this is mostly chance.
+const MIN_RATE_INTERVAL: Duration = Duration::from_millis(250);
+/// Three digits would take about 100 KiB for each phase of each node.
+const NODE_DIGITS: u8 = 2;
 
 pub(crate) struct Recorder {
     started: Instant,
-    started_at: SystemTime,
     state: Mutex<RecorderState>,
 }
 
-#[derive(Default)]
 struct RecorderState {
+    /// The counts and the failures so far. The rest is filled in at the end.
+    report: LoadReport,
+    times: LiveHistograms,
     measuring_since: Option<Instant>,
     measured_until: Option<Instant>,
-    interrupted: bool,
-    streams: StreamCounts,
     open: u64,
-    corrupt_bytes: u64,
-    /// These three are reset when measuring starts. If it never starts, they cover the ramp.
+    /// These two and the round trips are reset when measuring starts. If it never starts, they cover the ramp.
     bytes: u64,
     opened: u64,
-    round_trips: LatencyHistogram,
-    first_echoes: LatencyHistogram,
     /// From the start to the latest first echo.
     opening_took: Duration,
+    /// How long the first stream took to open, alone. A path that keeps up ends its last opening this long after the run.
+    lone_opening: Option<Duration>,
+    /// Openings that succeeded or failed while measuring, or within `lone_opening` after it.
+    openings_in_time: u64,
+    missed_messages: u64,
+    last_cut: Option<Instant>,
+    recent: SinceLastPoint,
+}
+
+#[derive(Default)]
+pub(crate) struct LiveHistograms {
+    pub first_echo: LatencyHistogram,
+    pub round_trip: LatencyHistogram,
+    pub bystander: LatencyHistogram,
     quiet_before_cut: LatencyHistogram,
-    failures: Vec<StreamFailure>,
-    warnings: Vec<String>,
-    timeline: Vec<TimelinePoint>,
-    /// Since the timeline's last point.
-    recent: LatencyHistogram,
+    back_after: LatencyHistogram,
+    phases: BTreeMap<Phase, LatencyHistogram>,
+    nodes: BTreeMap<String, BTreeMap<Phase, LatencyHistogram>>,
+}
+
+#[derive(Default)]
+struct SinceLastPoint {
+    round_trip: LatencyHistogram,
+    first_echo: LatencyHistogram,
+    bystander: LatencyHistogram,
+    bytes: u64,
 }
 
 impl Recorder {
-    pub(crate) fn new() -> Self {
-        let state = RecorderState { timeline: vec![TimelinePoint::default()], ..RecorderState::default() };
-        Self { started: Instant::now(), started_at: SystemTime::now(), state: Mutex::new(state) }
+    pub(crate) fn new(server: String, plan: &LoadPlan) -> Self {
+        let state = RecorderState {
+            report: LoadReport::new(server, plan),
+            times: LiveHistograms::default(),
+            measuring_since: None,
+            measured_until: None,
+            open: 0,
+            bytes: 0,
+            opened: 0,
+            opening_took: Duration::ZERO,
+            lone_opening: None,
+            openings_in_time: 0,
+            missed_messages: 0,
+            last_cut: None,
+            recent: SinceLastPoint::default(),
+        };
+        Self { started: Instant::now(), state: Mutex::new(state) }
     }
 
     pub(crate) fn start_measuring(&self) {
         let state = &mut *self.state();
         if state.measured_until.is_none() {
             (state.measuring_since, state.bytes, state.opened) = (Some(Instant::now()), 0, 0);
-            state.round_trips.0.reset();
+            state.times.round_trip = LatencyHistogram::default();
         }
     }
 
-    pub(crate) fn stop_measuring(&self, interrupted: bool) {
-        let state = &mut *self.state();
-        state.measured_until.get_or_insert_with(Instant::now);
-        state.interrupted |= interrupted;
+    pub(crate) fn stop_measuring(&self) {
+        self.state().measured_until.get_or_insert_with(Instant::now);
     }
 
-    pub(crate) fn opened(&self, first_echo: Duration) {
+    pub(crate) fn opened(&self, node: Option<&str>, first_echo: Duration, phases: &[(Phase, Duration)]) {
         let state = &mut *self.state();
-        state.streams.opened += 1;
+        state.count(node, |streams| streams.opened += 1);
         state.open += 1;
-        state.first_echoes.add(first_echo);
-        state.opening_took = self.started.elapsed();
         state.opened += u64::from(state.measured_until.is_none());
+        state.opening_took = self.started.elapsed();
+        state.lone_opening.get_or_insert(first_echo);
+        state.opening_ended();
+        state.times.first_echo.add(first_echo);
+        state.recent.first_echo.add(first_echo);
+        let mut by_node = node.map(|node| state.times.nodes.entry(node.into()).or_default());
+        for &(phase, time) in phases {
+            state.times.phases.entry(phase).or_default().add(time);
+            if let Some(phases) = &mut by_node {
+                phases.entry(phase).or_insert_with(|| LatencyHistogram::with_digits(NODE_DIGITS)).add(time);
+            }
+        }
+    }
+
+    pub(crate) fn failed(&self, node: Option<&str>, phase: Phase, fault: Fault) {
+        let state = &mut *self.state();
+        state.count(node, |streams| streams.failed += 1);
+        state.opening_ended();
+        state.add_failure(StreamOutcome::Failed, phase, fault);
     }
 
     pub(crate) fn closed(&self) {
         self.state().open -= 1;
     }
 
+    pub(crate) fn cut(&self, node: Option<&str>, fault: Fault) {
+        let state = &mut *self.state();
+        state.count(node, |streams| streams.cut += 1);
+        state.add_failure(StreamOutcome::Cut, Phase::Echo, fault);
+        let follows = state.last_cut.replace(Instant::now()).is_some_and(|last| last.elapsed() < BURST_GAP);
+        let bursts = &mut state.report.cuts.bursts;
+        let joins = follows || bursts.len() == MAX_BURSTS;
+        match bursts.last_mut() {
+            Some(burst) if joins => burst.streams += 1,
+            _ => bursts.push(CutBurst { seconds: rounded(self.started.elapsed().as_secs_f64()), streams: 1 }),
+        }
+    }
+
+    pub(crate) fn cut_while_idle(&self, quiet: Duration) {
+        self.state().times.quiet_before_cut.add(quiet);
+    }
+
+    pub(crate) fn came_back(&self, after: Duration) {
+        let state = &mut *self.state();
+        state.open += 1;
+        state.times.back_after.add(after);
+    }
+
+    pub(crate) fn never_came_back(&self) {
+        self.state().report.cuts.not_back += 1;
+    }
+
+    pub(crate) fn corrupted(&self, fault: Fault) {
+        let state = &mut *self.state();
+        state.report.streams.corrupted += 1;
+        state.add_failure(StreamOutcome::Corrupted, Phase::Echo, fault);
+    }
+
     pub(crate) fn received(&self, bytes: usize, wrong: usize) {
         let state = &mut *self.state();
-        state.corrupt_bytes += wrong as u64;
+        state.report.corrupt_bytes += wrong as u64;
         if state.measured_until.is_none() {
-            state.bytes += bytes.saturating_sub(wrong) as u64;
+            let right = bytes.saturating_sub(wrong) as u64;
+            state.bytes += right;
+            state.recent.bytes += right;
         }
     }
 
@@ -95,8 +181,9 @@ impl Recorder {
     pub(crate) fn round_trip(&self, start: Instant) {
         let time = start.elapsed();
         let state = &mut *self.state();
-        state.round_trips.add(time);
-        state.recent.add(time);
+        state.times.round_trip.add(time);
+        state.recent.round_trip.add(time);
+        state.missed_messages += u64::from(state.measured_until.is_some_and(|end| end.elapsed() > LATE_ECHO));
     }
 
     /// Records the messages, scheduled from `due` on, that were still unsent when the run ended. Leaving them out would
@@ -104,44 +191,40 @@ impl Recorder {
     pub(crate) fn overdue_messages(&self, due: Instant, interval: Duration) {
         let state = &mut *self.state();
         for (time, count) in overdue(due, interval, state.measured_until) {
-            state.round_trips.add_many(time, count);
-            state.recent.add_many(time, count);
+            state.times.round_trip.add_many(time, count);
+            state.recent.round_trip.add_many(time, count);
         }
+        state.missed_messages += slots(due + END_SLACK, interval, state.measured_until);
     }
 
-    /// The same, for streams that were never opened.
+    /// As `overdue_messages`, for the streams that `connect` never got to open.
     pub(crate) fn overdue_openings(&self, due: Instant, interval: Duration) {
         let state = &mut *self.state();
         for (time, count) in overdue(due, interval, state.measured_until) {
-            state.first_echoes.add_many(time, count);
+            state.times.first_echo.add_many(time, count);
         }
     }
 
-    pub(crate) fn round_trip_p99(&self) -> Option<f64> {
-        self.state().round_trips.percentile(99.0)
+    pub(crate) fn bystander_before_load(&self, time: Duration) {
+        let ms = rounded(time.as_secs_f64() * 1000.0);
+        let quickest = &mut self.state().report.bystander.before_load_ms;
+        *quickest = Some(quickest.map_or(ms, |quickest| quickest.min(ms)));
     }
 
-    pub(crate) fn cut_while_idle(&self, quiet: Duration) {
-        self.state().quiet_before_cut.add(quiet);
-    }
-
-    /// Keeps the first fault of each outcome and cause, and counts the rest.
-    pub(crate) fn fault(&self, outcome: StreamOutcome, fault: Fault) {
+    pub(crate) fn bystander_read(&self, time: Duration) {
         let state = &mut *self.state();
-        match outcome {
-            StreamOutcome::Failed => state.streams.failed += 1,
-            StreamOutcome::Cut => state.streams.cut += 1,
-            StreamOutcome::Corrupted => state.streams.corrupted += 1,
-        }
-        let same = |known: &&mut StreamFailure| known.outcome == outcome && known.problem.cause == fault.cause.as_str();
-        match state.failures.iter_mut().find(same) {
-            Some(known) => known.streams += 1,
-            None => state.failures.push(StreamFailure { outcome, streams: 1, problem: fault.into() }),
-        }
+        state.times.bystander.add(time);
+        state.recent.bystander.add(time);
+    }
+
+    pub(crate) fn bystander_failed(&self, phase: Phase, fault: Fault) {
+        let bystander = &mut self.state().report.bystander;
+        bystander.failed += 1;
+        bystander.first_failure.get_or_insert(BystanderFailure { phase, problem: fault.into() });
     }
 
     pub(crate) fn warn(&self, warning: &str) {
-        let warnings = &mut self.state().warnings;
+        let warnings = &mut self.state().report.warnings;
         if !warnings.iter().any(|known| known == warning) {
             warnings.push(warning.into());
         }
@@ -149,54 +232,65 @@ impl Recorder {
 
     pub(crate) fn add_point(&self) {
         let state = &mut *self.state();
-        state.timeline.push(TimelinePoint {
-            seconds: rounded(self.started.elapsed().as_secs_f64()),
+        let (recent, seconds) = (std::mem::take(&mut state.recent), self.started.elapsed().as_secs_f64());
+        let interval = seconds - state.report.timeline.last().map_or(0.0, |point| point.seconds);
+        let steady = interval >= MIN_RATE_INTERVAL.as_secs_f64() && state.measured_until.is_none();
+        state.report.timeline.push(TimelinePoint {
+            seconds: rounded(seconds),
             open: state.open,
-            p50_ms: state.recent.percentile(50.0),
-            p99_ms: state.recent.percentile(99.0),
+            p50_ms: recent.round_trip.percentile(50.0),
+            p99_ms: recent.round_trip.percentile(99.0),
+            first_echo_p50_ms: recent.first_echo.percentile(50.0),
+            first_echo_p99_ms: recent.first_echo.percentile(99.0),
+            bystander_max_ms: recent.bystander.percentile(100.0),
+            opened_per_second: steady.then(|| per_second(recent.first_echo.count(), interval)),
+            bytes_per_second: steady.then(|| per_second(recent.bytes, interval)),
         });
-        state.recent.0.reset();
     }
 
     /// The counts, the streams open now, and how long the measuring has run.
     pub(crate) fn progress(&self) -> (StreamCounts, u64, Option<Duration>) {
         let state = self.state();
-        (state.streams, state.open, state.measuring_since.map(|since| since.elapsed()))
+        (state.report.streams, state.open, state.measuring_since.map(|since| since.elapsed()))
     }
 
-    pub(crate) fn report(&self, server: String, plan: &LoadPlan) -> LoadReport {
+    /// Shows `look` the counts and the times so far.
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&LoadReport, &LiveHistograms) -> T) -> T {
         let state = self.state();
+        look(&state.report, &state.times)
+    }
+
+    pub(crate) fn report(&self, plan: &LoadPlan) -> LoadReport {
+        let state = self.state();
+        let (mut report, times) = (state.report.clone(), &state.times);
         let until = state.measured_until.unwrap_or_else(Instant::now);
         let seconds = (until - state.measuring_since.unwrap_or(self.started)).as_secs_f64();
-        let per_second = |count: u64, seconds: f64| if seconds > 0.0 { rounded(count as f64 / seconds) } else { 0.0 };
-        let mut failures = state.failures.clone();
-        failures.sort_by_key(|failure| std::cmp::Reverse(failure.streams));
-        LoadReport {
-            ok: false,
-            interrupted: state.interrupted,
-            server,
-            started: self.started_at,
-            scenario: plan.scenario,
-            protocol: plan.protocol,
-            load: plan.into(),
-            seconds: rounded(seconds),
-            streams: state.streams,
-            corrupt_bytes: state.corrupt_bytes,
-            first_echo_ms: state.first_echoes.summary(),
-            round_trip_ms: state.round_trips.summary(),
-            quiet_before_cut_ms: state.quiet_before_cut.summary(),
-            bytes_per_second: per_second(state.bytes, seconds),
-            opened_per_second: match plan.scenario {
-                Scenario::Connect => per_second(state.opened, seconds),
-                _ => per_second(state.streams.opened, state.opening_took.as_secs_f64()),
-            },
-            error: None,
-            failures,
-            thresholds_exceeded: Vec::new(),
-            warnings: state.warnings.clone(),
-            timeline: state.timeline.clone(),
-            percentiles: state.round_trips.curve(),
+        report.seconds = rounded(seconds);
+        report.bytes_per_second = per_second(state.bytes, seconds);
+        if plan.scenario == Scenario::Connect {
+            report.opened_per_second = per_second(state.opened, seconds);
+            let interval = plan.opening_interval();
+            let due = state.measuring_since.map_or(0, |since| slots(since + interval, interval, Some(until)));
+            report.turns = Turns { due, missed: due.saturating_sub(state.openings_in_time) };
+        } else {
+            report.opened_per_second = per_second(report.streams.opened, state.opening_took.as_secs_f64());
+            if plan.message_interval().is_some() {
+                report.turns = Turns { due: times.round_trip.count(), missed: state.missed_messages };
+            }
         }
+        for (name, phases) in &times.nodes {
+            report.nodes.entry(name.clone()).or_default().histograms = save_each(phases);
+        }
+        report.histograms = Some(Histograms {
+            first_echo: times.first_echo.save(),
+            round_trip: times.round_trip.save(),
+            quiet_before_cut: times.quiet_before_cut.save(),
+            bystander: times.bystander.save(),
+            back_after: times.back_after.save(),
+            phases: save_each(&times.phases),
+        });
+        report.summarise();
+        report
     }
 
     fn state(&self) -> MutexGuard<'_, RecorderState> {
@@ -204,56 +298,51 @@ impl Recorder {
     }
 }
 
+impl RecorderState {
+    fn count(&mut self, node: Option<&str>, add: impl Fn(&mut StreamCounts)) {
+        add(&mut self.report.streams);
+        if let Some(node) = node {
+            add(&mut self.report.nodes.entry(node.into()).or_default().streams);
+        }
+    }
+
+    fn opening_ended(&mut self) {
+        let grace = self.lone_opening.unwrap_or_default() + END_SLACK;
+        let in_time = self.measuring_since.is_some() && self.measured_until.is_none_or(|end| end.elapsed() <= grace);
+        self.openings_in_time += u64::from(in_time);
+    }
+
+    /// Keeps the first failure of each kind, and counts the rest.
+    fn add_failure(&mut self, outcome: StreamOutcome, phase: Phase, fault: Fault) {
+        let failure = StreamFailure { outcome, phase: Some(phase), streams: 1, problem: fault.into() };
+        match self.report.failures.iter_mut().find(|known| known.kind() == failure.kind()) {
+            Some(known) => known.streams += 1,
+            None => self.report.failures.push(failure),
+        }
+    }
+}
+
+fn save_each(phases: &BTreeMap<Phase, LatencyHistogram>) -> BTreeMap<Phase, SavedHistogram> {
+    phases.iter().map(|(phase, times)| (*phase, times.save())).collect()
+}
+
+fn per_second(count: u64, seconds: f64) -> f64 {
+    if seconds > 0.0 { rounded(count as f64 / seconds) } else { 0.0 }
+}
+
+/// How many slots were scheduled from `first` until `end`.
+fn slots(first: Instant, interval: Duration, end: Option<Instant>) -> u64 {
+    let span = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(first));
+    if interval.is_zero() { 0 } else { span.as_nanos().div_ceil(interval.as_nanos()) as u64 }
+}
+
 /// The delay so far of each slot that was scheduled from `due` until `end`, as pairs of delay and count. A long backlog
 /// is batched, each batch with the delay of its oldest slot, which bounds the work.
 fn overdue(due: Instant, interval: Duration, end: Option<Instant>) -> impl Iterator<Item = (Duration, u64)> {
     const MAX_BATCHES: u64 = 200;
-    let late = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(due));
-    let slots = if interval.is_zero() { 0 } else { late.as_nanos().div_ceil(interval.as_nanos()) as u64 };
+    let slots = slots(due, interval, end);
     let (longest, batch) = (due.elapsed(), slots.div_ceil(MAX_BATCHES).max(1));
     (0..slots)
         .step_by(batch as usize)
         .map(move |slot| (longest.saturating_sub(interval.mul_f64(slot as f64)), batch.min(slots - slot)))
-}
-
-/// Durations, kept in microseconds to three digits and given in milliseconds.
-pub(crate) struct LatencyHistogram(Histogram<u64>);
-
-impl Default for LatencyHistogram {
-    fn default() -> Self {
-        Self(Histogram::new(3).expect("three digits are within the library's range"))
-    }
-}
-
-impl LatencyHistogram {
-    pub(crate) fn add(&mut self, time: Duration) {
-        self.add_many(time, 1);
-    }
-
-    fn add_many(&mut self, time: Duration, count: u64) {
-        self.0.record_n(time.as_micros() as u64, count).expect("the histogram grows to fit");
-    }
-
-    pub(crate) fn percentile(&self, percent: f64) -> Option<f64> {
-        (!self.0.is_empty()).then(|| self.0.value_at_percentile(percent) as f64 / 1000.0)
-    }
-
-    fn summary(&self) -> Latency {
-        let [min, p50, p90, p99, max] = [0.0, 50.0, 90.0, 99.0, 100.0].map(|percent| self.percentile(percent));
-        Latency { count: self.0.len(), min, p50, p90, p99, max }
-    }
-
-    /// Percentiles and their times: ten points from 0 to 90%, ten more to 99%, and so on while there are samples.
-    fn curve(&self) -> Vec<(f64, f64)> {
-        let tails =
-            (0..).map(|step| 10f64.powf(f64::from(step) / 10.0)).take_while(|one_in| *one_in <= self.0.len() as f64);
-        tails
-            .map(|one_in| 100.0 - 100.0 / one_in)
-            .filter_map(|percent| Some((percent, self.percentile(percent)?)))
-            .collect()
-    }
-}
-
-fn rounded(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
 }

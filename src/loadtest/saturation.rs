@@ -3,15 +3,24 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
-use super::recorder::LatencyHistogram;
+use super::histogram::LatencyHistogram;
 
 const TICK: Duration = Duration::from_millis(10);
 /// Scheduling lag below this is within the timer's resolution.
 const NOTICEABLE_MS: f64 = 5.0;
 const BUSY_SHARE: f64 = 0.8;
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct GeneratorLoad {
+    /// Of the threads that the streams could use, from 0 to 1.
+    pub busy_share: f64,
+    /// How late the generator's own tasks ran.
+    pub late_p99_ms: f64,
+}
 
 pub(crate) struct SaturationMonitor {
     since: Instant,
@@ -35,12 +44,12 @@ impl SaturationMonitor {
         Self { since: Instant::now(), busy_before: busy(), lag }
     }
 
-    pub(crate) fn warning(&self, streams: u32, round_trip_p99: Option<f64>) -> Option<String> {
+    pub(crate) fn read(&self, streams: u32) -> GeneratorLoad {
         // A stream runs on one thread at a time.
         let threads = Handle::current().metrics().num_workers().min(streams as usize);
         let share = (busy() - self.busy_before).div_duration_f64(self.since.elapsed()) / threads as f64;
-        let late = self.lag.lock().unwrap_or_else(PoisonError::into_inner).percentile(99.0)?;
-        saturation_warning(share.min(1.0), late, round_trip_p99?)
+        let late = self.lag.lock().unwrap_or_else(PoisonError::into_inner).percentile(99.0);
+        GeneratorLoad { busy_share: (share.min(1.0) * 100.0).round() / 100.0, late_p99_ms: late.unwrap_or_default() }
     }
 }
 
@@ -49,15 +58,17 @@ fn busy() -> Duration {
     (0..metrics.num_workers()).map(|worker| metrics.worker_total_busy_duration(worker)).sum()
 }
 
-fn saturation_warning(busy_share: f64, late_ms: f64, round_trip_ms: f64) -> Option<String> {
-    let evidence = if busy_share > BUSY_SHARE {
-        format!("it was busy {:.0}% of the time", busy_share * 100.0)
-    } else if late_ms > NOTICEABLE_MS && late_ms > round_trip_ms / 2.0 {
-        format!("its own tasks ran {late_ms:.1} ms late (p99)")
-    } else {
-        return None;
-    };
-    Some(format!("the load generator may be the bottleneck: {evidence}; give it more CPU, or lower the load"))
+impl GeneratorLoad {
+    /// The evidence, if the generator's own load could explain a latency this long.
+    pub(crate) fn explains(self, latency_ms: f64) -> Option<String> {
+        if self.busy_share > BUSY_SHARE {
+            Some(format!("it was busy {:.0}% of the time", self.busy_share * 100.0))
+        } else if self.late_p99_ms > NOTICEABLE_MS.max(latency_ms / 2.0) {
+            Some(format!("its own tasks ran {:.1} ms late (p99)", self.late_p99_ms))
+        } else {
+            None
+        }
+    }
 }
 
 #[cfg(test)]
@@ -66,9 +77,10 @@ mod tests {
 
     #[test]
     fn only_saturation_that_could_explain_the_numbers_is_reported() {
-        assert_eq!(saturation_warning(0.1, 1.5, 0.4), None);
-        assert_eq!(saturation_warning(0.1, 8.0, 300.0), None);
-        assert!(saturation_warning(0.1, 8.0, 10.0).unwrap().contains("8.0 ms late"));
-        assert!(saturation_warning(0.95, 1.0, 300.0).unwrap().contains("busy 95%"));
+        let explains = |busy_share, late_p99_ms, latency| GeneratorLoad { busy_share, late_p99_ms }.explains(latency);
+        assert_eq!(explains(0.1, 1.5, 0.4), None);
+        assert_eq!(explains(0.1, 8.0, 300.0), None);
+        assert!(explains(0.1, 8.0, 10.0).unwrap().contains("8.0 ms late"));
+        assert!(explains(0.95, 1.0, 300.0).unwrap().contains("busy 95%"));
     }
 }

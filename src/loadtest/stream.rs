@@ -1,4 +1,4 @@
-//! One stream's life: it opens at its first echo, is held until the run ends, and closes. It is never reopened.
+//! One stream's life: it opens at its first echo, is held until the run ends, and closes.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -8,26 +8,24 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::echo::Echo;
-use super::recorder::StreamOutcome;
-use super::{LoadRun, Scenario};
-use crate::client::{CatExec, Fault, FaultCause, FetchedPage, PhaseClock, PortForward};
+use super::load_run::{LoadRun, TIMER_SLACK};
+use super::plan::Scenario;
+use crate::client::{CatExec, Fault, FaultCause, FetchedPage, Phase, PhaseClock, PortForward};
+use crate::pacing::Backoff;
 
-/// Timers fire up to this late, which would pass for latency. So work starts this early, and its clock starts
-/// when it does or when it was due, whichever is first.
-pub(crate) const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// Keeps `connect` from hammering a path that refuses at once.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+/// Before each try at a cut stream. The longest pause is also how much too long an outage can seem.
+const REOPEN_BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
 
-pub(crate) struct LoadStream {
-    index: u64,
-    workload: Workload,
-}
-
-enum Workload {
+pub(crate) enum LoadStream {
     Exec(Echo),
     /// With its first page, which the later ones must equal.
     PortForward(PortForward, FetchedPage),
 }
+
+/// A stream, or the phase in which it failed to open, and why.
+pub(crate) type Opening = Result<LoadStream, (Phase, Fault)>;
 
 /// Whether every stream would fail in this way, whatever the load.
 pub(crate) fn is_fatal(fault: &Fault) -> bool {
@@ -36,43 +34,68 @@ pub(crate) fn is_fatal(fault: &Fault) -> bool {
 }
 
 /// Returns at the first echo, whose time runs from `start`.
-pub(crate) async fn open(run: &LoadRun, index: u64, start: Instant) -> Result<LoadStream, Fault> {
-    let (client, plan) = (&run.client, &run.plan);
-    let containers = run.containers.get().expect("pods are found before any stream opens");
-    let container = &containers[index as usize % containers.len()];
-    let opening = async {
+pub(crate) async fn open(run: &LoadRun, index: u64, start: Instant) -> Opening {
+    let mut clock = PhaseClock::start();
+    let stream = first_echo(run, index, &mut clock).await.map_err(|fault| (clock.current, fault))?;
+    clock.enter(Phase::Echo);
+    run.recorder.opened(run.container(index).node.as_deref(), start.elapsed(), &clock.finished);
+    Ok(stream)
+}
+
+async fn first_echo(run: &LoadRun, index: u64, clock: &mut PhaseClock) -> Result<LoadStream, Fault> {
+    let (client, plan, container) = (&run.client, &run.plan, run.container(index));
+    // Boxed, so that a held stream's task has no room for a handshake.
+    let opening = Box::pin(async {
         if plan.scenario == Scenario::PortForward {
-            let mut forward =
-                PortForward::open(client, &container.pod, plan.protocol, &mut PhaseClock::start()).await?;
+            let mut forward = PortForward::open(client, &container.pod, plan.protocol, clock).await?;
             let page = forward.fetch(plan.port, &plan.path).await?;
-            return Ok(Workload::PortForward(forward, page));
+            return Ok(LoadStream::PortForward(forward, page));
         }
-        let mut echo =
-            Echo::new(CatExec::cat(client, container, plan.protocol, &mut PhaseClock::start()).await?, index);
+        let mut echo = Echo::new(CatExec::cat(client, container, plan.protocol, clock).await?, index);
         echo.probe(run).await?;
-        Ok(Workload::Exec(echo))
-    };
-    let workload = client.with_timeout("the first echo", opening).await?;
-    run.recorder.opened(start.elapsed());
-    Ok(LoadStream { index, workload })
+        Ok(LoadStream::Exec(echo))
+    });
+    client.with_timeout("the first echo", opening).await
 }
 
 /// Holds an opened stream until it ends, and records the outcome.
-pub(crate) async fn hold_and_record(run: Arc<LoadRun>, opened: Result<LoadStream, Fault>) {
-    let mut stream = match opened {
+pub(crate) async fn hold_and_record(run: Arc<LoadRun>, index: u64, opening: Opening) {
+    let node = run.container(index).node.as_deref();
+    let mut stream = match opening {
         Ok(stream) => stream,
-        Err(fault) => return run.recorder.fault(StreamOutcome::Failed, fault),
+        Err((phase, fault)) => return run.recorder.failed(node, phase, fault),
     };
     // Spreads the streams' messages over the interval, however close together they opened.
-    let phase = (stream.index as f64 * 0.618_033_988_75).fract();
-    let due = Instant::now() + run.plan.message_interval().unwrap_or_default().mul_f64(phase);
-    let held = match &mut stream.workload {
-        Workload::Exec(echo) => echo.hold(&run, due).await,
-        Workload::PortForward(forward, first) => keep_fetching(&run, forward, first, due).await,
-    };
-    run.recorder.closed();
-    if let Err(fault) = held {
-        run.recorder.fault(StreamOutcome::Cut, fault);
+    let offset = run.plan.message_interval().unwrap_or_default().mul_f64((index as f64 * 0.618_033_988_75).fract());
+    loop {
+        let due = Instant::now() + offset;
+        let held = match &mut stream {
+            LoadStream::Exec(echo) => echo.hold(&run, due).await,
+            LoadStream::PortForward(forward, first) => keep_fetching(&run, forward, first, due).await,
+        };
+        drop(stream);
+        run.recorder.closed();
+        let Err(fault) = held else { return };
+        run.recorder.cut(node, fault);
+        if !run.plan.reopen || run.ending.is_cancelled() {
+            return;
+        }
+        let cut_at = Instant::now();
+        match run.ending.run_until_cancelled(Box::pin(reopen(&run, index))).await {
+            Some(reopened) => stream = reopened,
+            None => return run.recorder.never_came_back(),
+        }
+        run.recorder.came_back(cut_at.elapsed());
+    }
+}
+
+async fn reopen(run: &LoadRun, index: u64) -> LoadStream {
+    let mut backoff = REOPEN_BACKOFF;
+    loop {
+        sleep(backoff.next_pause()).await;
+        if let Ok(stream) = first_echo(run, index, &mut PhaseClock::start()).await {
+            return stream;
+        }
     }
 }
 
@@ -82,7 +105,7 @@ async fn keep_fetching(
     first: &FetchedPage,
     mut due: Instant,
 ) -> Result<(), Fault> {
-    let mut ended = pin!(run.ended());
+    let mut ended = pin!(run.ending.cancelled());
     let mut intact = true;
     loop {
         tokio::select! {
@@ -101,7 +124,7 @@ async fn keep_fetching(
         run.recorder.received(page.size(), wrong);
         if wrong > 0 && std::mem::take(&mut intact) {
             let message = "a page differs from the stream's first one, by damage or because --path changes";
-            run.recorder.fault(StreamOutcome::Corrupted, run.client.fault(FaultCause::Corrupted, message));
+            run.recorder.corrupted(run.client.fault(FaultCause::Corrupted, message));
         }
         due = run.plan.message_interval().map_or_else(Instant::now, |interval| due + interval);
     }
@@ -137,13 +160,13 @@ pub(crate) async fn reconnect(run: Arc<LoadRun>, schedule: Arc<Schedule>) {
         let due = if schedule.interval.is_zero() { Instant::now() } else { schedule.start + schedule.interval * slot };
         tokio::select! {
             biased;
-            () = run.ended() => return schedule.record_overdue(&run),
+            () = run.ending.cancelled() => return schedule.record_overdue(&run),
             () = until_nearly(due) => {}
         }
         schedule.waiting.fetch_max(slot.saturating_add(1), Ordering::Relaxed);
         let opened = open(&run, slot.into(), due.min(Instant::now())).await;
         let failed = opened.is_err();
-        hold_and_record(run.clone(), opened).await;
+        hold_and_record(run.clone(), slot.into(), opened).await;
         if failed && schedule.interval.is_zero() {
             sleep(PAUSE_AFTER_FAILURE).await;
         }

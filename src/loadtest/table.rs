@@ -1,103 +1,184 @@
-//! A report's figures as rows, and as text for a terminal.
+//! Results as tables and sentences, which the page shows too, and as text for a terminal.
 
-use serde::Serialize;
+use super::measure::{MEASURES, Measure, Unit, percent};
+use super::plan::Scenario;
+use super::report::{LoadReport, NodeFigures, StreamFailure, StreamOutcome};
+use super::rounds::{ROUNDS, ServerComparison, pairs};
+use crate::client::Phase;
 
-use super::recorder::StreamOutcome;
-use super::report::StreamFailure;
-use super::{LoadReport, Scenario};
-use crate::client::printable;
+/// Rows of cells. The first row names the columns, and each row's first cell names the row.
+pub(super) type Table = Vec<Vec<String>>;
 
-#[derive(Clone, Copy)]
-enum Unit {
-    Count,
-    Milliseconds,
-    PerSecond,
-    BytesPerSecond,
-}
+/// The JSON has them all.
+const MAX_NODES_SHOWN: usize = 10;
+const MAX_BURSTS_SHOWN: usize = 10;
+const MAX_LINE_CHARS: usize = 2000;
 
-struct Measure {
-    /// Its path in the JSON.
-    key: &'static str,
-    label: &'static str,
-    unit: Unit,
-    of: fn(&LoadReport) -> Option<f64>,
-}
-
-const MEASURES: [Measure; 13] = {
-    use Unit::*;
-    const fn row(key: &'static str, label: &'static str, unit: Unit, of: fn(&LoadReport) -> Option<f64>) -> Measure {
-        Measure { key, label, unit, of }
+pub(crate) fn run_text(report: &LoadReport) -> String {
+    let mut text = String::new();
+    if !report.steps.is_empty() {
+        let which = if report.steps.iter().any(|step| step.ok) { "The last step that held" } else { "The last step" };
+        text += &format!("{}\n{which}: ", aligned(&steps(report)));
     }
-    [
-        row("streams.opened", "streams opened", Count, |r| Some(r.streams.opened as f64)),
-        row("streams.failed", "streams failed", Count, |r| Some(r.streams.failed as f64)),
-        row("streams.cut", "streams cut", Count, |r| Some(r.streams.cut as f64)),
-        row("corrupt_bytes", "corrupt bytes", Count, |r| Some(r.corrupt_bytes as f64)),
-        row("opened_per_second", "opening rate", PerSecond, |r| Some(r.opened_per_second)),
-        row("first_echo_ms.p50", "first echo p50", Milliseconds, |r| r.first_echo_ms.p50),
-        row("first_echo_ms.p99", "first echo p99", Milliseconds, |r| r.first_echo_ms.p99),
-        row("round_trip_ms.p50", "round trip p50", Milliseconds, |r| r.round_trip_ms.p50),
-        row("round_trip_ms.p99", "round trip p99", Milliseconds, |r| r.round_trip_ms.p99),
-        row("round_trip_ms.max", "round trip max", Milliseconds, |r| r.round_trip_ms.max),
-        row("quiet_before_cut_ms.min", "quiet before cut min", Milliseconds, |r| r.quiet_before_cut_ms.min),
-        row("quiet_before_cut_ms.max", "quiet before cut max", Milliseconds, |r| r.quiet_before_cut_ms.max),
-        row("bytes_per_second", "throughput", BytesPerSecond, |r| Some(r.bytes_per_second)),
-    ]
-};
-
-pub(crate) fn summary(report: &LoadReport) -> String {
-    let mut text = format!("{}\n\n{}", title(report), aligned(&rows(&[report])));
-    for failure in &report.failures {
-        text += &format!("\n{}: {}\n  fix: {}\n", heading(failure), failure.problem.message, failure.problem.fix);
+    text += &format!("{}\n\n{}", printable(&title(report)), aligned(&figures(&[report])[1..]));
+    if report.nodes.len() > 1 {
+        text += &format!("\n{}", aligned(&nodes(report)));
     }
-    for remark in remarks(report) {
-        text += &format!("\n{remark}\n");
+    text += &notes("", report);
+    if let Some(limit) = &report.limit {
+        text += &format!("\n{}\n", printable(&limit.summary));
     }
     text
 }
 
-pub(crate) fn comparison(before: &LoadReport, after: &LoadReport) -> String {
-    let mut table = vec![["", "before", "after", "change"].map(String::from).to_vec()];
-    table.extend(rows(&[before, after]));
-    let caution = caution(before, after).map_or_else(String::new, |caution| format!("\n{caution}\n"));
-    let mut text = format!("before: {}\nafter:  {}\n\n{}{caution}", title(before), title(after), aligned(&table));
-    for (which, report) in [("before", before), ("after", after)] {
+pub(crate) fn before_after_text(before: &LoadReport, after: &LoadReport) -> String {
+    let (first, second) = (printable(&title(before)), printable(&title(after)));
+    let mut text = format!("before: {first}\nafter:  {second}\n\n{}", aligned(&before_after(before, after)));
+    cautions(before, after).for_each(|caution| text += &format!("\n{caution}\n"));
+    for (which, report) in [("before: ", before), ("after: ", after)] {
         let error = report.error.iter().map(|error| format!("error: {}", error.message));
-        for remark in error.chain(remarks(report)) {
-            text += &format!("\n{which}: {}\n", printable(&remark));
+        for remark in error.chain(remarks(report)).chain(report.limit.iter().map(|limit| limit.summary.clone())) {
+            text += &format!("\n{which}{}\n", printable(&remark));
         }
     }
     text
 }
 
-#[derive(Serialize)]
-pub(crate) struct MeasureChange {
-    measure: &'static str,
-    before: Option<f64>,
-    after: Option<f64>,
-    change_percent: Option<f64>,
+pub(crate) fn rounds_text(comparison: &ServerComparison) -> String {
+    let named = || comparison.servers.iter().enumerate().map(|(index, report)| (server_name(index) + ": ", report));
+    let mut text: String = named().map(|(name, report)| format!("{name}{}\n", printable(&title(report)))).collect();
+    text += &format!("\n{}\n{SPREAD_LEGEND}\n", aligned(&spreads(comparison)));
+    named().for_each(|(name, report)| text += &notes(&name, report));
+    text + "\n" + &conclusions(comparison).join("\n") + "\n"
 }
 
-pub(crate) fn changes(before: &LoadReport, after: &LoadReport) -> Vec<MeasureChange> {
-    let change = |measure: &Measure| {
-        let (before, after) = ((measure.of)(before), (measure.of)(after));
-        MeasureChange { measure: measure.key, before, after, change_percent: percent(before, after) }
-    };
-    MEASURES.iter().map(change).collect()
+/// A report's failures and remarks, each as a paragraph that starts with `prefix`.
+fn notes(prefix: &str, report: &LoadReport) -> String {
+    let mut text = String::new();
+    for (heading, failure) in failures(report) {
+        let [heading, message, fix] =
+            [&heading, &failure.problem.message, &failure.problem.fix].map(|text| printable(text));
+        text += &format!("\n{prefix}{heading}: {message}\n  fix: {fix}\n");
+    }
+    remarks(report).iter().for_each(|remark| text += &format!("\n{prefix}{}\n", printable(remark)));
+    text
 }
 
-/// A label and each report's figure; for two reports, also the change.
-pub(super) fn rows(reports: &[&LoadReport]) -> Vec<Vec<String>> {
+/// Each with its heading. The failure that ended a search is among them.
+pub(super) fn failures(report: &LoadReport) -> impl Iterator<Item = (String, &StreamFailure)> {
+    let at_limit =
+        report.limit.iter().filter(|_| report.failures.is_empty()).filter_map(|limit| limit.failure.as_ref());
+    let past_limit = at_limit.map(|failure| (format!("past the limit, {}", heading(failure)), failure));
+    report.failures.iter().map(|failure| (heading(failure), failure)).chain(past_limit)
+}
+
+/// A column for each report, with no names yet.
+pub(super) fn figures(reports: &[&LoadReport]) -> Table {
     let row = |measure: &Measure| {
         let values: Vec<_> = reports.iter().map(|report| (measure.of)(report)).collect();
         let mut row = vec![measure.label.to_owned()];
-        row.extend(values.iter().map(|value| value.map_or("-".into(), |value| measure.unit.show(value))));
+        row.extend(values.iter().map(|value| measure.unit.show(*value)));
         if let [before, after] = values[..] {
             row.push(percent(before, after).map_or_else(String::new, |change| format!("{change:+.1}%")));
         }
         values.iter().any(Option::is_some).then_some(row)
     };
-    MEASURES.iter().filter_map(row).collect()
+    std::iter::once(Vec::new()).chain(MEASURES.iter().filter_map(row)).collect()
+}
+
+pub(super) fn before_after(before: &LoadReport, after: &LoadReport) -> Table {
+    let mut table = figures(&[before, after]);
+    table[0] = cells(["", "before", "after", "change"]);
+    table
+}
+
+pub(super) fn steps(report: &LoadReport) -> Table {
+    let load = if report.scenario == Scenario::Connect { "a second" } else { "streams" };
+    let mut table =
+        vec![cells([load, "opened", "failed", "cut", "first echo p99", "round trip p99", "bystander p99", "result"])];
+    for step in &report.steps {
+        let mut row = vec![step.load.to_string()];
+        row.extend([step.streams.opened, step.streams.failed, step.streams.cut].map(|count| count.to_string()));
+        let latencies = [step.first_echo_ms, step.round_trip_ms, step.bystander.read_ms];
+        row.extend(latencies.map(|latency| Unit::Milliseconds.show(latency.p99)));
+        row.push(match &step.bottleneck {
+            Some(bottleneck) => format!("gave way: {}", bottleneck.phase.as_str()),
+            None => if step.ok { "held" } else { "gave way" }.into(),
+        });
+        table.push(row);
+    }
+    table
+}
+
+/// Those with the most failures come first, and then those with the slowest start.
+pub(super) fn worst_nodes(report: &LoadReport) -> Vec<(&String, &NodeFigures)> {
+    let failures = |node: &NodeFigures| node.streams.failed.saturating_add(node.streams.cut);
+    let start = |node: &NodeFigures| node.phases_ms.get(&Phase::Start).and_then(|start| start.p99).unwrap_or_default();
+    let mut nodes: Vec<_> = report.nodes.iter().collect();
+    nodes.sort_by(|(_, a), (_, b)| failures(b).cmp(&failures(a)).then(start(b).total_cmp(&start(a))));
+    nodes.truncate(MAX_NODES_SHOWN);
+    nodes
+}
+
+pub(super) fn nodes(report: &LoadReport) -> Table {
+    let all = report.nodes.len();
+    let which = if all > MAX_NODES_SHOWN { format!("worst {MAX_NODES_SHOWN} of {all} nodes") } else { "node".into() };
+    let mut table = vec![cells([&which, "opened", "failed", "cut", "upgrade p99", "start p99"])];
+    for (name, node) in worst_nodes(report) {
+        let mut row = vec![printable(name)];
+        row.extend([node.streams.opened, node.streams.failed, node.streams.cut].map(|count| count.to_string()));
+        let p99 = |phase| Unit::Milliseconds.show(node.phases_ms.get(&phase).and_then(|latency| latency.p99));
+        row.extend([Phase::Upgrade, Phase::Start].map(p99));
+        table.push(row);
+    }
+    table
+}
+
+pub(super) const SPREAD_LEGEND: &str =
+    "Each figure is the median of the rounds, and in brackets their range. * marks a difference from server 1.";
+
+pub(super) fn spreads(comparison: &ServerComparison) -> Table {
+    let mut table =
+        vec![std::iter::once(String::new()).chain((0..comparison.servers.len()).map(server_name)).collect()];
+    for row in &comparison.measures {
+        let (measure, mut cells) = (row.measure, vec![row.measure.label.to_owned()]);
+        for (server, spread) in row.servers.iter().enumerate() {
+            let mut differences = comparison.differences.iter();
+            let differs =
+                differences.any(|found| (found.measure.key, found.server, found.than) == (measure.key, server, 0));
+            cells.push(spread.map_or("-".into(), |spread| {
+                let [median, range] =
+                    [spread.median, spread.max - spread.min].map(|value| measure.unit.show(Some(value)));
+                format!("{}{median} ({range})", if differs { "* " } else { "" })
+            }));
+        }
+        table.push(cells);
+    }
+    table
+}
+
+/// A sentence for each pair of servers.
+pub(super) fn conclusions(comparison: &ServerComparison) -> Vec<String> {
+    if comparison.rounds < ROUNDS {
+        return vec![format!("Only {} of {ROUNDS} rounds ran, too few to tell the servers apart.", comparison.rounds)];
+    }
+    let conclusion = |(server, than)| {
+        let found: Vec<_> =
+            (comparison.differences.iter().filter(|found| (found.server, found.than) == (server, than)))
+                .map(|found| {
+                    let sign = if found.by < 0.0 { '-' } else { '+' };
+                    format!("{} {sign}{}", found.measure.label, found.measure.unit.show(Some(found.by.abs())))
+                })
+                .collect();
+        let found =
+            if found.is_empty() { "no difference beyond the spread between rounds".into() } else { found.join(", ") };
+        format!("Server {} against server {}: {found}.", server + 1, than + 1)
+    };
+    pairs(comparison.servers.len()).map(conclusion).collect()
+}
+
+pub(super) fn server_name(index: usize) -> String {
+    format!("server {}", index + 1)
 }
 
 pub(super) fn title(report: &LoadReport) -> String {
@@ -105,58 +186,81 @@ pub(super) fn title(report: &LoadReport) -> String {
     let pace = |rate: f64| if rate > 0.0 { format!("at {rate}/s") } else { "without pause".into() };
     let streams = if load.streams == 1 { "1 stream".into() } else { format!("{} streams", load.streams) };
     let messages = pace(load.rate.unwrap_or_default());
-    let what = match report.scenario {
+    let mut what = match report.scenario {
         Scenario::Echo => format!("echo on {streams}, {} bytes {messages}", load.size),
         Scenario::Bulk => format!("bulk on {streams}, {} bytes {messages}", load.size),
         Scenario::Connect => format!("connect {}, up to {streams} at once", pace(load.ramp)),
         Scenario::Idle => format!("idle on {streams}"),
         Scenario::PortForward => format!("port-forward on {streams}, a page {messages}"),
     };
-    format!("{what}, for {:.1} s, over {} to {}", report.seconds, report.protocol, printable(&report.server))
+    if let Some(rate) = load.read_rate {
+        what += &format!(", read at {rate} bytes/s");
+    }
+    format!("{what}, for {:.1} s, over {} to {}", report.seconds, report.protocol, report.server)
 }
 
-pub(super) fn heading(failure: &StreamFailure) -> String {
-    let outcome = match failure.outcome {
-        StreamOutcome::Failed => "failed",
-        StreamOutcome::Cut => "cut",
-        StreamOutcome::Corrupted => "corrupted",
+fn heading(failure: &StreamFailure) -> String {
+    let outcome = match (failure.outcome, failure.phase) {
+        (StreamOutcome::Failed, Some(phase)) => format!("failed at {}", phase.as_str()),
+        (StreamOutcome::Failed, None) => "failed".into(),
+        (StreamOutcome::Cut, _) => "cut".into(),
+        (StreamOutcome::Corrupted, _) => "corrupted".into(),
     };
     format!("{} {outcome} ({})", failure.streams, failure.problem.cause)
 }
 
 pub(super) fn remarks(report: &LoadReport) -> Vec<String> {
-    let exceeded = report.thresholds_exceeded.iter().map(|threshold| format!("threshold: {threshold}"));
-    let warnings = report.warnings.iter().map(|warning| format!("warning: {warning}"));
-    let interrupted = report.interrupted.then(|| "interrupted: these figures cover the time until then".into());
-    exceeded.chain(warnings).chain(interrupted).collect()
+    let mut remarks: Vec<_> = cuts(report).into_iter().collect();
+    let failure = report.bystander.first_failure.as_ref();
+    remarks.extend(failure.map(|failure| format!("bystander: a read failed: {}", failure.problem.message)));
+    // The bottleneck's explanation starts with the threshold that it explains.
+    let explanation = report.bottleneck.as_ref().map(|bottleneck| &bottleneck.explanation);
+    let exceeded =
+        report.thresholds_exceeded.iter().filter(|said| !explanation.is_some_and(|all| all.starts_with(*said)));
+    remarks.extend(exceeded.map(|threshold| format!("threshold: {threshold}")));
+    remarks.extend(report.warnings.iter().map(|warning| format!("warning: {warning}")));
+    remarks
+        .extend(explanation.filter(|_| report.limit.is_none()).map(|explanation| format!("not passed: {explanation}")));
+    remarks.extend(report.interrupted.then(|| "interrupted: these figures cover the time until then".into()));
+    remarks
 }
 
-pub(super) fn caution(before: &LoadReport, after: &LoadReport) -> Option<&'static str> {
-    (before.scenario != after.scenario || before.load != after.load).then_some("warning: the runs had different loads")
+fn cuts(report: &LoadReport) -> Option<String> {
+    let (cuts, bursts) = (&report.cuts, &report.cuts.bursts);
+    let shown =
+        bursts.iter().take(MAX_BURSTS_SHOWN).map(|burst| format!("{} at {:.1} s", burst.streams, burst.seconds));
+    let mut text = format!("cuts: {}", shown.collect::<Vec<_>>().join(", "));
+    if bursts.len() > MAX_BURSTS_SHOWN {
+        text += ", and more";
+    }
+    if cuts.back_after_ms.count > 0 || cuts.not_back > 0 {
+        text += &format!("; {} came back, and {} did not", cuts.back_after_ms.count, cuts.not_back);
+    }
+    (!bursts.is_empty()).then_some(text)
 }
 
-fn percent(before: Option<f64>, after: Option<f64>) -> Option<f64> {
-    Some((after? / before? - 1.0) * 100.0).filter(|change| change.is_finite())
+pub(super) fn cautions(before: &LoadReport, after: &LoadReport) -> impl Iterator<Item = &'static str> {
+    let noise = "note: one run of each shows no spread, so any of these changes may be chance. \
+                 To compare two servers in rounds, give --server twice.";
+    let unlike = before.scenario != after.scenario || before.load != after.load;
+    unlike.then_some("warning: the runs had different loads").into_iter().chain([noise])
+}
+
+/// A saved result's text is anybody's.
+fn printable(text: &str) -> String {
+    crate::text::printable(text, MAX_LINE_CHARS)
+}
+
+fn cells<const N: usize>(texts: [&str; N]) -> Vec<String> {
+    texts.map(String::from).into()
 }
 
 fn aligned(table: &[Vec<String>]) -> String {
-    let width = |column: usize| table.iter().map(|row| row[column].len()).max().unwrap_or_default();
+    let width = |column: usize| table.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
+    let widths: Vec<_> = (0..table.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| {
-        let figures = row.iter().enumerate().skip(1).map(|(column, cell)| format!("  {cell:>0$}", width(column)));
-        format!("{:1$}{2}", row[0], width(0), figures.collect::<String>()).trim_end().to_owned() + "\n"
+        let figures = row.iter().zip(&widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}"));
+        format!("{:1$}{2}", row[0], widths[0], figures.collect::<String>()).trim_end().to_owned() + "\n"
     };
     table.iter().map(line).collect()
-}
-
-impl Unit {
-    fn show(self, value: f64) -> String {
-        match self {
-            Self::Count => format!("{value}"),
-            Self::Milliseconds => format!("{value:.3} ms"),
-            Self::PerSecond => format!("{value:.1}/s"),
-            Self::BytesPerSecond if value >= 1e6 => format!("{:.1} MB/s", value / 1e6),
-            Self::BytesPerSecond if value >= 1e3 => format!("{:.1} kB/s", value / 1e3),
-            Self::BytesPerSecond => format!("{value:.0} B/s"),
-        }
-    }
 }

@@ -1,5 +1,7 @@
 //! `apilb loadtest` against the demo, and through load balancers that fail, cut, stall and corrupt streams.
 
+mod series;
+
 use std::process::Stdio;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -97,6 +99,27 @@ async fn streams_that_end_early_are_cut_and_not_opened_again() {
 }
 
 #[tokio::test]
+async fn reopened_streams_tell_when_they_were_cut_and_how_soon_they_were_back() {
+    for result in failing(Flaw::Cuts, "--reopen --rate 0 --duration 3s", "closed").await {
+        let [opened, failed, cut] = counts(&result);
+        let (back, not_back) = (number(&result, "/cuts/back_after_ms/count"), number(&result, "/cuts/not_back"));
+        assert!((opened, failed) == (3, 0) && cut > 3, "{result:#}");
+        assert!(back >= cut as f64 - 3.0 && back + not_back <= cut as f64, "{result:#}");
+        let bursts = result["cuts"]["bursts"].as_array().unwrap();
+        assert_eq!(bursts.iter().map(|burst| number(burst, "/streams")).sum::<f64>(), cut as f64);
+    }
+}
+
+#[tokio::test]
+async fn a_slow_reader_takes_no_more_than_its_rate() {
+    let demo = Demo::start(&[]).await;
+    let words = "loadtest --pod box --scenario bulk --streams 1 --read-rate 100kB --duration 2s";
+    let (outcome, result) = demo.json(&demo.about.kubeconfig, words).await;
+    outcome.success();
+    assert!((1.0..125_000.0).contains(&number(&result, "/bytes_per_second")), "{result:#}");
+}
+
+#[tokio::test]
 async fn a_stream_without_its_final_status_is_cut() {
     for result in failing(Flaw::LosesStatus, "--duration 100ms", "closed").await {
         assert_eq!(counts(&result), [3, 0, 3]);
@@ -140,7 +163,7 @@ async fn a_stall_weighs_as_much_as_the_messages_that_were_due_in_it() {
 }
 
 #[tokio::test]
-async fn turns_that_are_overdue_at_the_end_are_counted() {
+async fn turns_that_are_overdue_at_the_end_are_counted_and_fail_the_run() {
     let demo = Demo::start(&[]).await;
     for (scenario, times) in
         [("echo", "round_trip_ms"), ("port-forward", "round_trip_ms"), ("connect", "first_echo_ms")]
@@ -148,6 +171,8 @@ async fn turns_that_are_overdue_at_the_end_are_counted() {
         let words = format!("loadtest --pod box --scenario {scenario} --streams 1 --rate 1000000 --duration 1s");
         let (_, result) = demo.json(&demo.about.kubeconfig, &words).await;
         assert!(number(&result, &format!("/{times}/count")) > 500_000.0, "{result:#}");
+        assert_eq!(result["ok"], false);
+        assert!(result["thresholds_exceeded"][0].as_str().unwrap().contains("1000000 a second was not reached"));
     }
 }
 
@@ -216,9 +241,10 @@ async fn two_results_are_compared_and_their_text_stays_text_on_the_page() {
     assert_eq!(row.split_whitespace().skip(3).collect::<Vec<_>>(), ["2.000", "ms", "3.000", "ms", "+50.0%"]);
     assert!(!outcome.says("\x1b"));
     assert!(outcome.says("after: error: gone") && outcome.says("after: interrupted"), "{outcome:#?}");
-    for (name, lines) in [("run.html", 4), ("both.html", 8)] {
+    assert!(outcome.says("may be chance"), "{outcome:#?}");
+    for (name, lines) in [("run.html", 5), ("both.html", 10)] {
         let page = std::fs::read_to_string(demo.files.path(name)).unwrap();
-        assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (3, lines));
+        assert_eq!((page.matches("<svg").count(), page.matches("<polyline").count()), (5, lines));
         assert!(["<script", " src=", " href=", "NaN"].iter().all(|part| !page.contains(part)));
     }
 }
@@ -232,6 +258,11 @@ async fn bad_usage_exits_2_and_names_the_cause() {
         ("--pod box --rate NaN", "--rate"),
         ("--pod box --size 2MiB", "1MiB"),
         ("--pod box --duration 30", "unit"),
+        ("--pod box --max-failures 0.5", "0.5%"),
+        ("--pod box --scenario connect --reopen", "connect holds none"),
+        ("--pod box --scenario connect --find-limit --rate 0", "highest rate"),
+        ("--pod box --find-limit --server a --server b", "one --server"),
+        ("--merge ca.crt", "not the output of loadtest --json"),
         ("--pod box", "kubeconfig missing"),
         ("--compare ca.crt ca.crt", "not the output of loadtest --json"),
     ] {
