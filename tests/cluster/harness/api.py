@@ -9,6 +9,7 @@ import select
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .pki import CA, PKI, TOKEN
 from .process import PATIENCE
 
 NETWORK_ERRORS = (OSError, http.client.HTTPException)
+CLEAN_END = "the response ended"
 
 
 @functools.cache
@@ -30,6 +32,7 @@ class Api:
     """One kept-alive connection. `user` is "token", the name of a certificate, or None for anonymous."""
 
     def __init__(self, address: str, user: str | None = "admin", timeout: float | None = PATIENCE) -> None:
+        self.user = user
         self.connection = http.client.HTTPSConnection(address, context=tls_context(user), timeout=timeout)
         self.headers = {"Authorization": f"Bearer {TOKEN}"} if user == "token" else {}
 
@@ -77,6 +80,7 @@ class Watch:
         self.description = f"{encoding.name} watch of {target} as {user}"
         self.events: list[Event] = []
         self.ended: str | None = None
+        self.ended_at = 0.0
         self._api = Api(address, user)
         self._api.connection.request("GET", target, headers={"Accept": encoding.value, **self._api.headers})
         self._socket = self._api.connection.sock
@@ -99,9 +103,10 @@ class Watch:
         try:
             for event in _protobuf_events(response) if encoding is Encoding.PROTOBUF else _json_events(response):
                 self.events.append(event)
-            self.ended = "the response ended"
+            ended = CLEAN_END
         except (*NETWORK_ERRORS, ValueError, LookupError) as error:
-            self.ended = repr(error)
+            ended = repr(error)
+        self.ended_at, self.ended = time.monotonic(), ended
 
 
 def _json_events(response: http.client.HTTPResponse) -> Iterator[Event]:

@@ -6,6 +6,8 @@ import json
 import re
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Iterator
 
 from . import etcd
@@ -76,6 +78,9 @@ class Apiserver:
 
     def stop(self) -> None:
         self.process.popen.terminate()
+        self.wait_until_stopped()
+
+    def wait_until_stopped(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(GRACE_SECONDS)
         self.process.kill()
@@ -96,6 +101,24 @@ class Apiserver:
             yield
         finally:
             self.process.popen.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def slowed(self) -> Iterator[None]:
+        """It runs for only a fifth of each half second, so each answer is late."""
+        over = threading.Event()
+
+        def throttle() -> None:
+            while not over.wait(0.1):
+                with self.frozen():
+                    time.sleep(0.4)
+
+        thread = threading.Thread(target=throttle)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
 
     @contextlib.contextmanager
     def cut_off(self) -> Iterator[None]:

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import itertools
+import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,7 +70,12 @@ class Outcome(NamedTuple):
     # None when no whole answer came.
     status: int | None
     detail: str
-    seconds: float
+    began: float
+    ended: float
+    user: str | None = None
+    # The object that a write is for, and the resourceVersion in a successful answer, or 0.
+    name: str = ""
+    version: int = 0
 
     @property
     def failed(self) -> bool:
@@ -84,9 +90,9 @@ class Workload(contextlib.ExitStack):
         self.namespace = unique("load")
         self.outcomes: list[Outcome] = []
         self._acknowledged: set[tuple[str, str]] = set()
-        self._done = threading.Event()
+        self.done = threading.Event()
         self._progress = [0] * (READERS + len(WRITERS))
-        self.callback(self._done.set)
+        self.callback(self.done.set)
 
         _define_custom_resources()
         direct = cluster().apiservers[0].api()
@@ -95,18 +101,15 @@ class Workload(contextlib.ExitStack):
             self._wait_until_served(resource)
         self.version = max(self.create(resource, "first") for resource in RESOURCES)
 
-        self._histories = {
+        self.histories = {
             resource: self.enter_context(History(resource.etcd_prefix(self.namespace), self.version))
             for resource in RESOURCES
         }
-        self.watches: dict[Watch, tuple[Resource, str]] = {}
+        self.watches: dict[Watch, tuple[Resource, str, int]] = {}
         for (resource, encoding, selector), user in zip(WATCHES, itertools.cycle(USERS)):
-            target = f"{resource.path(self.namespace)}?watch=1&resourceVersion={self.version}&{selector}"
-            watch = Watch(address, target.rstrip("&"), encoding, user)
-            self.callback(watch.close)
-            self.watches[watch] = resource, selector
+            self.watch(address, resource, selector, self.version, encoding, user)
 
-        jobs = [self._read] * READERS + [functools.partial(self._write, resource) for resource in WRITERS]
+        jobs = [self.read] * READERS + [functools.partial(self._write, resource) for resource in WRITERS]
         self._clients = [
             threading.Thread(target=self._repeat, args=(index, job, Api(address, USERS[index % 2])), daemon=True)
             for index, job in enumerate(jobs)
@@ -114,6 +117,14 @@ class Workload(contextlib.ExitStack):
         for client in self._clients:
             client.start()
         self.wait_for_progress()
+
+    def watch(
+        self, address: str, resource: Resource, selector: str, version: int, encoding: Encoding, user: str
+    ) -> None:
+        target = f"{resource.path(self.namespace)}?watch=1&resourceVersion={version}&{selector}"
+        watch = Watch(address, target.rstrip("&"), encoding, user)
+        self.callback(watch.close)
+        self.watches[watch] = resource, selector, version
 
     def create(self, resource: Resource, name: str) -> int:
         """Writes an object straight to the first apiserver, and returns its version."""
@@ -127,16 +138,16 @@ class Workload(contextlib.ExitStack):
         marker = f"{unique('marker')}-chosen"
         for resource in set(WRITERS):
             self.create(resource, marker)
-        for watch, (resource, selector) in self.watches.items():
+        for watch, (resource, selector, _) in self.watches.items():
             if resource in WRITERS and SELECTORS[selector](marker):
                 wait_for(f"{marker} on the {watch.description}", lambda: watch.ended or watch.saw(marker))
 
     def finish(self) -> None:
         """Stops the clients, writes one last object of each resource, and waits until the watches have it."""
-        self._done.set()
+        self.done.set()
         for client in self._clients:
             client.join()
-        for resource, history in self._histories.items():
+        for resource, history in self.histories.items():
             self.create(resource, "last")
             wait_for("etcd's history", lambda: any(event.name == "last" for event in history.events()))
         with contextlib.suppress(AssertionError):  # A watch that lacks it shows among the wrong histories.
@@ -153,22 +164,26 @@ class Workload(contextlib.ExitStack):
         return [outcome for outcome in self.failed_writes() if outcome.status in (404, 409)]
 
     def lost_writes(self) -> set[tuple[str, str]]:
-        stored = {(event.type, event.name) for history in self._histories.values() for event in history.events()}
+        stored = {(event.type, event.name) for history in self.histories.values() for event in history.events()}
         return self._acknowledged - stored
 
     def slowest_read(self) -> float:
-        return max(outcome.seconds for outcome in self.outcomes if outcome.method == "GET")
+        return max(outcome.ended - outcome.began for outcome in self.outcomes if outcome.method == "GET")
 
     def broken_watches(self) -> list[str]:
         return [f"{watch.description}: {watch.ended}" for watch in self.watches if watch.ended]
 
+    def seen_and_due(self) -> Iterator[tuple[Watch, list[Event], list[Event]]]:
+        """Each watch, with the events that it got and those that etcd has for it."""
+        truths = {resource: _through_last(history.events()) for resource, history in self.histories.items()}
+        for watch, (resource, selector, version) in self.watches.items():
+            due = [event for event in truths[resource] if event.version > version and SELECTORS[selector](event.name)]
+            yield watch, _through_last(watch.events), due
+
     def wrong_histories(self) -> list[str]:
         """The watches whose events are not etcd's, each once and in order. A broken one need only be right so far."""
-        truths = {resource: _through_last(history.events()) for resource, history in self._histories.items()}
         wrong = []
-        for watch, (resource, selector) in self.watches.items():
-            due = [event for event in truths[resource] if SELECTORS[selector](event.name)]
-            seen = _through_last(watch.events)
+        for watch, seen, due in self.seen_and_due():
             pairs = zip(seen, due) if watch.ended else itertools.zip_longest(seen, due)
             if difference := next((pair for pair in pairs if pair[0] != pair[1]), None):
                 wrong.append(f"{watch.description} had {difference[0]} where etcd had {difference[1]}")
@@ -181,12 +196,12 @@ class Workload(contextlib.ExitStack):
             wait_for(f"{apiserver.name} to serve {target}", lambda: apiserver.api().call("GET", target)[0] == 200)
 
     def _repeat(self, index: int, job: Callable[[Api], None], api: Api) -> None:
-        while not self._done.wait(PAUSE):
+        while not self.done.wait(PAUSE):
             job(api)
             self._progress[index] += 1
 
-    def _read(self, api: Api) -> None:
-        self._call(api, "GET", f"{CONFIGMAPS.path(self.namespace)}/first")
+    def read(self, api: Api) -> None:
+        self.call(api, "GET", f"{CONFIGMAPS.path(self.namespace)}/first")
 
     def _write(self, resource: Resource, api: Api) -> None:
         name, path = unique("item"), resource.path(self.namespace)
@@ -196,18 +211,21 @@ class Workload(contextlib.ExitStack):
             ("DELETED", "DELETE", f"{path}/{name}", None),
         )
         for change, method, target, body in steps:
-            if self._call(api, method, target, body).failed:
+            if self.call(api, method, target, body, name).failed:
                 return
             self._acknowledged.add((change, name))
             time.sleep(PAUSE)
 
-    def _call(self, api: Api, method: str, path: str, body: object = None) -> Outcome:
-        began = time.monotonic()
+    def call(self, api: Api, method: str, path: str, body: object = None, name: str = "") -> Outcome:
+        began, status, version = time.monotonic(), None, 0
         try:
             status, answer = api.call(method, path, body)
-            outcome = Outcome(method, path, status, answer[:300].decode(errors="replace"), time.monotonic() - began)
+            detail = answer[:300].decode(errors="replace")
+            if status < 300:
+                version = int(json.loads(answer)["metadata"].get("resourceVersion", 0))
         except NETWORK_ERRORS as error:
-            outcome = Outcome(method, path, None, repr(error), time.monotonic() - began)
+            detail = repr(error)
+        outcome = Outcome(method, path, status, detail, began, time.monotonic(), api.user, name, version)
         self.outcomes.append(outcome)
         return outcome
 
