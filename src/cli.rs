@@ -5,11 +5,14 @@ mod check;
 mod control;
 mod demo;
 mod doctor;
+mod drain;
 mod import;
 mod init;
+mod instances;
 mod loadtest;
 mod manual;
 mod run;
+mod ssh;
 mod status;
 mod streams;
 mod top;
@@ -50,17 +53,19 @@ enum CliCommand {
     /// End an exec, an attach or a port-forward, and tell its client why
     Close(streams::CloseArgs),
     /// Make a running process read its file again: all of it, or nothing
-    Reload(control::ProcessArgs),
+    Reload(instances::ProcessArgs),
     /// Start the binary anew and pass it the listening sockets; the old process finishes its streams
     Handover(control::HandoverArgs),
     /// Take a backend out of service, and move its watches to the others
-    Drain(control::DrainArgs),
+    Drain(drain::DrainArgs),
     /// Put a drained backend back into service
-    Undrain(control::BackendArgs),
+    Undrain(drain::UndrainArgs),
     /// Shut a client out of a running process, and end what it has open
     Block(block::BlockArgs),
     /// Lift a rule that `block` gave
     Unblock(block::UnblockArgs),
+    /// Pass control requests from standard input to the control socket, as --host needs on each host
+    Bridge(instances::SocketArgs),
     /// Print the configuration that does the job of an nginx or HAProxy file
     Import(import::ImportArgs),
     /// Diagnose the path to a cluster, through any load balancer
@@ -79,18 +84,19 @@ pub fn main() -> ExitCode {
         CliCommand::Run(args) => run::run(args),
         CliCommand::Init(args) => init::run(args),
         CliCommand::FollowKeys => init::follow_keys(),
-        CliCommand::Reload(target) => control::reload(&target),
-        CliCommand::Handover(args) => control::handover(args),
-        CliCommand::Drain(args) => control::drain(&args),
-        CliCommand::Undrain(args) => control::undrain(&args),
-        CliCommand::Block(args) => block::block(&args),
-        CliCommand::Unblock(args) => block::unblock(&args),
+        CliCommand::Reload(target) => control::reload(&target).into(),
+        CliCommand::Handover(args) => control::handover(args).into(),
+        CliCommand::Drain(args) => drain::drain(&args).into(),
+        CliCommand::Undrain(args) => drain::undrain(&args).into(),
+        CliCommand::Block(args) => block::block(&args).into(),
+        CliCommand::Unblock(args) => block::unblock(&args).into(),
+        CliCommand::Bridge(args) => instances::bridge(&args).into(),
         CliCommand::Demo(args) => demo::run(args),
         CliCommand::Check(args) => check::run(args),
-        CliCommand::Status(args) => status::run(args),
-        CliCommand::Top(args) => top::run(args),
-        CliCommand::Streams(args) => streams::list(&args),
-        CliCommand::Close(args) => streams::close(&args),
+        CliCommand::Status(args) => status::run(args).into(),
+        CliCommand::Top(args) => top::run(args).into(),
+        CliCommand::Streams(args) => streams::list(&args).into(),
+        CliCommand::Close(args) => streams::close(&args).into(),
         CliCommand::Import(args) => import::run(args),
         CliCommand::Doctor(args) => doctor::run(args),
         CliCommand::Loadtest(args) => loadtest::run(args),
@@ -108,6 +114,14 @@ enum Exit {
     Failed = 1,
     /// Bad usage or bad configuration.
     Usage = 2,
+    /// After SIGQUIT under systemd. The unit restarts apilb after any other end.
+    Quit = 3,
+}
+
+impl From<Result<(), Exit>> for Exit {
+    fn from(result: Result<(), Self>) -> Self {
+        result.err().unwrap_or(Self::Success)
+    }
 }
 
 /// Loads the file that `--config` names, or else the default one. Also returns its path.

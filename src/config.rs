@@ -47,6 +47,8 @@ pub struct Config {
     /// `None` for one per core.
     pub workers: Option<usize>,
     pub control_socket: Option<PathBuf>,
+    /// Where drains and blocks outlive a restart.
+    pub state_dir: Option<PathBuf>,
     /// `[admin]` and `[health_port]`, where the file has them.
     pub admin: Vec<AdminPort>,
     pub log: Log,

@@ -9,7 +9,7 @@ mod admin;
 mod commands;
 pub(crate) mod control;
 mod control_socket;
-mod drain;
+mod drains;
 mod enforce;
 mod handover;
 mod housekeeping;
@@ -23,17 +23,20 @@ mod reload;
 mod renewal;
 mod shutdown;
 mod start;
+mod state_file;
 pub(crate) mod status;
 pub(crate) mod streams;
+mod usage;
 mod workers;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 pub(crate) use handover::Predecessor;
+pub(crate) use start::StartOptions;
 
 use self::process::Process;
 use self::shutdown::Signals;
@@ -44,6 +47,7 @@ pub(crate) struct Server {
     listeners: Vec<(Arc<str>, SocketAddr)>,
     admin: Vec<SocketAddr>,
     thread: JoinHandle<()>,
+    has_quit: Arc<AtomicBool>,
 }
 
 /// Says what failed, and how to fix it.
@@ -51,33 +55,41 @@ pub(crate) struct Server {
 #[error("{0}")]
 pub(crate) struct StartError(String);
 
-/// How a process takes part in handovers.
-#[derive(Default)]
-pub(crate) struct HandoverOptions {
-    pub predecessor: Option<Predecessor>,
-    /// The binary that a handover starts. Without it, handovers are refused.
-    pub binary: Option<PathBuf>,
+/// Why a process ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// By SIGTERM, Ctrl-C or a handover.
+    Stopped,
+    /// By SIGQUIT, which left its ports to another program.
+    Quit,
 }
 
 impl Server {
     /// Returns once the server accepts connections.
     pub(crate) fn start(config: Config) -> Result<Self, StartError> {
-        Self::start_with(config, HandoverOptions::default())
+        Self::start_with(config, None, StartOptions::default())
     }
 
-    pub(crate) fn start_with(config: Config, handover: HandoverOptions) -> Result<Self, StartError> {
+    pub(crate) fn start_with(
+        config: Config,
+        predecessor: Option<Predecessor>,
+        options: StartOptions,
+    ) -> Result<Self, StartError> {
         panics::install_hook();
         let (report, started) = mpsc::channel();
+        let has_quit = Arc::<AtomicBool>::default();
+        let quit = has_quit.clone();
         let control = move || {
             let runtime = match workers::runtime() {
                 Ok(runtime) => runtime,
                 Err(error) => return drop(report.send(Err(format!("cannot start a runtime: {error}")))),
             };
             runtime.block_on(async {
-                match launch(config, handover).await {
+                match launch(config, predecessor, options).await {
                     Ok((process, signals)) => {
                         let _ = report.send(Ok(process.addresses()));
                         shutdown::run_until_stopped(&process, signals).await;
+                        quit.store(process.has_quit.get(), Relaxed);
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
@@ -90,7 +102,7 @@ impl Server {
         let thread = thread.map_err(|error| StartError(format!("cannot start a thread: {error}")))?;
         let addresses = started.recv().unwrap_or_else(|_| Err("the control thread failed".into()));
         let (listeners, admin) = addresses.inspect_err(|_| log::flush()).map_err(StartError)?;
-        Ok(Self { listeners, admin, thread })
+        Ok(Self { listeners, admin, thread, has_quit })
     }
 
     /// Each listener's name, with an address as it was bound.
@@ -103,18 +115,22 @@ impl Server {
     }
 
     /// Blocks until a signal or a handover has stopped it.
-    pub(crate) fn wait(self) {
+    pub(crate) fn wait(self) -> Ending {
         // It cannot fail: a panic of that thread ends the process.
         let _ = self.thread.join();
+        if self.has_quit.load(Relaxed) { Ending::Quit } else { Ending::Stopped }
     }
 }
 
-async fn launch(config: Config, handover: HandoverOptions) -> Result<(Rc<Process>, Signals), String> {
-    let HandoverOptions { mut predecessor, binary } = handover;
+async fn launch(
+    config: Config,
+    mut predecessor: Option<Predecessor>,
+    options: StartOptions,
+) -> Result<(Rc<Process>, Signals), String> {
     let started = async {
         let signals = Signals::listen().map_err(|error| format!("cannot listen for signals: {error}"))?;
-        let inherited = predecessor.as_mut().map(Predecessor::inherited).unwrap_or_default();
-        Ok((start::start(config, inherited, binary).await?, signals))
+        let inherited = predecessor.as_mut().map(Predecessor::inherited);
+        Ok((start::start(config, inherited, options).await?, signals))
     };
     let started: Result<_, String> = started.await;
     match (predecessor, &started) {

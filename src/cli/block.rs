@@ -1,11 +1,12 @@
 //! `apilb block` and `unblock`, which shut a client out of a running process and let it back in.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 
 use super::Exit;
-use super::control::ProcessArgs;
+use super::instances::{Outcome, ProcessArgs};
 use crate::server::access::Enforcement;
 use crate::server::control::ControlRequest;
 use crate::who::{InvalidWho, Who};
@@ -18,6 +19,9 @@ pub(crate) struct UnblockArgs {
     // Not parsed by clap, whose error would repeat a token that was pasted by mistake.
     #[arg(value_name = "WHO")]
     who: String,
+    /// In this pool alone [default: every pool]
+    #[arg(long, value_name = "NAME")]
+    pool: Option<Arc<str>>,
     #[command(flatten)]
     target: ProcessArgs,
 }
@@ -34,47 +38,57 @@ pub(crate) struct BlockArgs {
     force: bool,
 }
 
-pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Exit {
-    let run = || {
-        let (who, until) = (client.who()?, duration.map(|duration| SystemTime::now() + duration));
-        let request = ControlRequest::Block { who: who.clone(), until, force: *force };
-        let Enforcement { ended, warnings, .. } = client.target.call(&request)?;
-        let until = until.map(|until| humantime::format_rfc3339_seconds(until).to_string());
-        let line = format!("block = [{}]", toml::Value::from(who.to_string()));
+pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Result<(), Exit> {
+    let (who, pool, until) = (client.who()?, &client.pool, duration.map(|duration| SystemTime::now() + duration));
+    let request = ControlRequest::Block { who: who.clone(), pool: pool.clone(), until, force: *force };
+    let until = until.map(|until| humantime::format_rfc3339_seconds(until).to_string());
+    let line = format!("block = [{}]", toml::Value::from(who.to_string()));
+    client.target.operate(|instance| {
+        let Enforcement { ended, mut warnings, changed, saved, save_error, .. } = instance.call(&request)?;
         let is_enforced = warnings.is_empty();
-        let outcome = if is_enforced {
-            format!("{who} is blocked")
-        } else {
-            format!("{who} may still get in, though its rule is set")
-        };
-        let text = format!(
-            "{outcome}{}; ended {ended} open stream{}\n\
-             The rule holds on this instance only, through reloads and handovers but not a restart.\n\
-             To keep it, add it to the pool in each instance's file:\n  {line}",
+        warnings.extend(save_error);
+        let mut text = format!(
+            "{who} {}{}{}; ended {ended} open stream{}",
+            if is_enforced { "is blocked" } else { "may still get in, though its rule is set" },
+            client.scope(),
             until.as_ref().map(|until| format!(" until {until}")).unwrap_or_default(),
             if ended == 1 { "" } else { "s" },
         );
-        client.target.warn(&warnings);
-        client
-            .target
-            .report(json!({ "who": who, "until": until, "ended": ended, "enforced": is_enforced, "line": line, "warnings": warnings }), &text);
-        Ok(())
-    };
-    run().err().unwrap_or(Exit::Success)
+        if instance.host.is_none() {
+            text += "\nThe rule holds on this instance only; --host gives it to others.";
+        }
+        if !saved {
+            text +=
+                "\nIt outlives reloads and handovers but not a restart. To keep it, set state_dir, or add to the pool:";
+            text += &format!("\n  {line}");
+        }
+        let json = json!({
+            "who": who, "pool": pool, "until": until, "ended": ended, "enforced": is_enforced,
+            "changed": changed, "saved": saved, "line": line,
+        });
+        Ok(Outcome::new(json, text, warnings))
+    })
 }
 
-pub(crate) fn unblock(client: &UnblockArgs) -> Exit {
-    let run = || {
-        let who = client.who()?;
-        let Enforcement { warnings, .. } = client.target.call(&ControlRequest::Unblock { who: who.clone() })?;
-        client.target.warn(&warnings);
-        client.target.report(json!({ "who": who, "warnings": warnings }), &format!("the rule {who} is lifted"));
-        Ok(())
-    };
-    run().err().unwrap_or(Exit::Success)
+pub(crate) fn unblock(client: &UnblockArgs) -> Result<(), Exit> {
+    let (who, pool, scope) = (client.who()?, &client.pool, client.scope());
+    client.target.operate(|instance| {
+        let request = ControlRequest::Unblock { who: who.clone(), pool: pool.clone() };
+        let Enforcement { mut warnings, changed, save_error, .. } = instance.call(&request)?;
+        warnings.extend(save_error);
+        let text = match changed {
+            true => format!("the rule {who} is lifted{scope}"),
+            false => format!("there is no rule {who}{scope}; `apilb status` lists those in force"),
+        };
+        Ok(Outcome::new(json!({ "who": who, "pool": pool, "changed": changed }), text, warnings))
+    })
 }
 
 impl UnblockArgs {
+    fn scope(&self) -> String {
+        self.pool.as_ref().map(|pool| format!(" in pool {pool}")).unwrap_or_default()
+    }
+
     fn who(&self) -> Result<Who, Exit> {
         self.who.parse().map_err(|InvalidWho { problem, fix }| {
             eprintln!("error: WHO {problem}\nfix: {fix}");

@@ -10,6 +10,7 @@ use super::{Cli, Exit, output};
 
 const CLOSING_SECTIONS: &str = r".SH EXIT STATUS
 0 is success, 1 a failed check or run, and 2 bad usage or bad configuration.
+Under systemd, run exits 3 after SIGQUIT, so that the unit does not restart it.
 .SH SEE ALSO
 The manual, in \fI/usr/share/doc/apilb\fR or in the \fIdocs\fR folder of the source.
 ";

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Exit, load_config};
 use crate::config::{Config, LogFormat};
-use crate::server::{HandoverOptions, Predecessor, Server};
+use crate::server::{Ending, Predecessor, Server, StartOptions};
 use crate::telemetry::log;
 
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ pub(crate) struct RunArgs {
     /// The log's format [default: the file's log.format, or text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
+    /// Get ready while another program holds a port, and take it the moment that it is free
+    #[arg(long)]
+    wait_for_port: bool,
 }
 
 pub(crate) fn run(args: RunArgs) -> Exit {
@@ -49,11 +52,13 @@ pub(crate) fn run(args: RunArgs) -> Exit {
     };
     let format = args.log_format.unwrap_or(config.log.format);
     log::init(format, config.log.level);
-    match Server::start_with(config, HandoverOptions { predecessor, binary: own_binary() }) {
-        Ok(server) => {
-            server.wait();
-            return Exit::Success;
-        }
+    // systemd sets it, with a colon between the folders where a unit has several.
+    let default_state_dir = std::env::var_os("STATE_DIRECTORY")
+        .and_then(|list| std::env::split_paths(&list).find(|folder| folder.is_absolute()));
+    let options = StartOptions { binary: own_binary(), wait_for_port: args.wait_for_port, default_state_dir };
+    match Server::start_with(config, predecessor, options).map(Server::wait) {
+        Ok(Ending::Quit) if std::env::var_os("NOTIFY_SOCKET").is_some() => return Exit::Quit,
+        Ok(_) => return Exit::Success,
         Err(error) if format == LogFormat::Json => tracing::error!(%error, "cannot start"),
         Err(error) => eprintln!("error: {error}"),
     }

@@ -3,10 +3,12 @@
 use std::fmt::{self, Display};
 use std::time::SystemTime;
 
-use super::control::ProcessArgs;
+use serde_json::{Value, json};
+
+use super::instances::{Answer, ProcessArgs, answered, ask_each, finish, prefix, to_json};
 use super::{Exit, output};
 use crate::server::control::ControlRequest;
-use crate::server::overview::{Overview, OverviewCell, OverviewTable};
+use crate::server::overview::{FailureSummary, Overview, OverviewCell, OverviewRow, OverviewTable};
 
 #[derive(clap::Args)]
 pub(crate) struct StatusArgs {
@@ -14,37 +16,72 @@ pub(crate) struct StatusArgs {
     target: ProcessArgs,
 }
 
-pub(crate) fn run(StatusArgs { target }: StatusArgs) -> Exit {
-    let text = if target.json {
+pub(crate) fn run(StatusArgs { target }: StatusArgs) -> Result<(), Exit> {
+    let mut instances = target.instances()?;
+    if target.json {
         // Passed on as it comes, since the process may be a newer version with more to say.
-        target.call(&ControlRequest::Status).map(|status: serde_json::Value| format!("{status:#}\n"))
-    } else {
-        target
-            .call(&ControlRequest::Status)
-            .map(|status| StatusText(Overview::of(&status, SystemTime::now())).to_string())
-    };
-    text.map(output).err().unwrap_or(Exit::Success)
+        let answers = ask_each(&mut instances, |instance| Ok(instance.call(&ControlRequest::Status)?));
+        output(format_args!("{:#}\n", to_json(&answers, json!({}), Value::clone)));
+        return finish(&answers);
+    }
+    let now = SystemTime::now();
+    let answers = ask_each(&mut instances, |instance| Ok(Overview::of(&instance.call(&ControlRequest::Status)?, now)));
+    if answered(&answers).next().is_some() {
+        output(StatusText(&answers));
+    }
+    finish(&answers)
 }
 
-struct StatusText(Overview);
+struct StatusText<'a>(&'a [Answer<Overview>]);
 
-impl Display for StatusText {
+impl Display for StatusText<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(overview) = self;
-        writeln!(f, "apilb is {}\n{}", overview.headline, overview.summary)?;
-        writeln!(f, "{}", overview.rates)?;
-        overview.alerts.iter().try_for_each(|alert| writeln!(f, "warning: {alert}"))?;
-        overview.tables.iter().try_for_each(|each| write!(f, "\n{}", TableText(each)))?;
-        writeln!(f, "\nRecent handshake failures{}", if overview.failures.is_empty() { ": none" } else { "" })?;
-        for failure in &overview.failures {
-            writeln!(
-                f,
-                "  {}: {}\n    {}\n    fix: {}",
-                failure.cause, failure.circumstances, failure.message, failure.fix
-            )?;
+        let each = || answered(self.0).map(|(host, overview)| (prefix(host), overview));
+        for (host, Overview { headline, summary, rates, alerts, .. }) in each() {
+            let indent = if host.is_empty() { "" } else { "  " };
+            writeln!(f, "{host}apilb is {headline}\n{indent}{summary}\n{indent}{rates}")?;
+            alerts.iter().try_for_each(|alert| writeln!(f, "{indent}warning: {alert}"))?;
+        }
+        let tables =
+            answered(self.0).flat_map(|(host, overview)| overview.tables.iter().map(move |table| (host, table)));
+        merge_tables(tables).iter().try_for_each(|table| write!(f, "\n{}", TableText(table)))?;
+        let has_none = each().all(|(_, overview)| overview.failures.is_empty());
+        writeln!(f, "\nRecent handshake failures{}", if has_none { ": none" } else { "" })?;
+        for (host, overview) in each() {
+            for FailureSummary { cause, circumstances, message, fix } in &overview.failures {
+                writeln!(f, "  {host}{cause}: {circumstances}\n    {message}\n    fix: {fix}")?;
+            }
         }
         Ok(())
     }
+}
+
+/// Makes one table of those with the same title, with a first column for the host where there is one.
+pub(super) fn merge_tables<'a>(
+    tables: impl Iterator<Item = (&'a Option<String>, &'a OverviewTable)>,
+) -> Vec<OverviewTable> {
+    let mut merged: Vec<OverviewTable> = Vec::new();
+    for (host, table) in tables {
+        let at = merged.iter().position(|known| known.title == table.title).unwrap_or_else(|| {
+            let columns = Vec::from_iter(host.is_some().then_some("host"));
+            merged.push(OverviewTable { title: table.title.clone(), columns, rows: Vec::new(), note: table.note });
+            merged.len() - 1
+        });
+        let (all, absent) = (&mut merged[at], OverviewCell::Text("-".into()));
+        // One host may lack a column, as that of versions before a backend has told its own.
+        let new: Vec<_> = table.columns.iter().filter(|column| !all.columns.contains(column)).collect();
+        all.columns.extend(new);
+        all.rows.iter_mut().for_each(|row| row.cells.resize(all.columns.len(), absent.clone()));
+        for row in &table.rows {
+            let cell = |name: &&str| match (table.columns.iter().position(|column| column == name), host) {
+                (Some(index), _) => row.cells[index].clone(),
+                (None, Some(host)) if *name == "host" => OverviewCell::Text(host.clone()),
+                (None, _) => absent.clone(),
+            };
+            all.rows.push(OverviewRow { cells: all.columns.iter().map(cell).collect(), remark: row.remark.clone() });
+        }
+    }
+    merged
 }
 
 pub(super) struct TableText<'a>(pub &'a OverviewTable);

@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use super::Exit;
-use super::control::ProcessArgs;
-use super::status::TableText;
+use super::instances::{Outcome, ProcessArgs, answered, ask_each, finish, prefix, to_json};
+use super::status::{TableText, merge_tables};
+use super::{Exit, output};
 use crate::server::control::ControlRequest;
-use crate::server::overview;
+use crate::server::overview::{self, OverviewTable};
 use crate::server::streams::StreamList;
 use crate::telemetry::pod_streams::{PodStreamId, PodStreamReport};
 
@@ -33,22 +33,47 @@ pub(crate) struct CloseArgs {
     target: ProcessArgs,
 }
 
-pub(crate) fn list(args: &StreamsArgs) -> Exit {
-    let listed = args.target.call(&ControlRequest::Streams { backend: args.backend.clone() });
-    let shown = listed.map(|mut list: StreamList| {
+pub(crate) fn list(args: &StreamsArgs) -> Result<(), Exit> {
+    let answers = ask_each(&mut args.target.instances()?, |instance| {
+        let mut list: StreamList = instance.call(&ControlRequest::Streams { backend: args.backend.clone() })?;
         list.streams.retain(|stream| args.selects(stream));
-        let table = TableText(&overview::pod_streams(&list.streams)).to_string();
-        let text = if list.streams.is_empty() { "No such exec, attach or port-forward is open." } else { &table };
-        args.target.warn(&list.warnings);
-        args.target.report(json!(list), text.trim_end());
+        Ok(list)
     });
-    shown.err().unwrap_or(Exit::Success)
+    let mut streams = Vec::new();
+    for (host, list) in answered(&answers) {
+        for mut stream in list.streams.iter().map(|stream| json!(stream)) {
+            stream["host"] = json!(host);
+            streams.push(stream);
+        }
+    }
+    if args.target.json {
+        output(format_args!("{}\n", to_json(&answers, json!({ "streams": streams }), |list| json!(list))));
+    } else if answered(&answers).next().is_some() {
+        let mut tables = Vec::new();
+        for (host, list) in answered(&answers) {
+            list.warnings.iter().for_each(|warning| eprintln!("warning: {}{warning}", prefix(host)));
+            let title = format!("{} open stream{}", streams.len(), if streams.len() == 1 { "" } else { "s" });
+            tables.push((host, OverviewTable { title, ..overview::pod_streams(&list.streams) }));
+        }
+        match &merge_tables(tables.iter().map(|(host, table)| (*host, table)))[..] {
+            [table] if !table.rows.is_empty() => output(TableText(table)),
+            _ => output("No such exec, attach or port-forward is open.\n"),
+        }
+    }
+    finish(&answers)
 }
 
-pub(crate) fn close(CloseArgs { id, target }: &CloseArgs) -> Exit {
-    let closed = target.call(&ControlRequest::Close { id: *id });
-    let shown = closed.map(|stream: PodStreamReport| target.report(json!(stream), &format!("closed {stream}")));
-    shown.err().unwrap_or(Exit::Success)
+/// A stream that is not open is no failure, so that the command can be repeated, and given to all hosts.
+pub(crate) fn close(CloseArgs { id, target }: &CloseArgs) -> Result<(), Exit> {
+    target.operate(|instance| {
+        let closed: Option<PodStreamReport> = instance.call(&ControlRequest::Close { id: *id })?;
+        let (mut json, text) = match &closed {
+            Some(stream) => (json!(stream), format!("closed {stream}")),
+            None => (json!({ "id": id }), format!("no stream {id} is open here; `apilb streams` lists those that are")),
+        };
+        json["changed"] = json!(closed.is_some());
+        Ok(Outcome::new(json, text, Vec::new()))
+    })
 }
 
 impl StreamsArgs {

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use console::{Alignment, Term, measure_text_width, pad_str, style, truncate_str};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::control::ProcessArgs;
+use super::instances::{Answer, Instance, ProcessArgs, answered, ask_each, finish, prefix, to_json};
 use super::{Exit, output};
-use crate::server::control::{self, ControlRequest};
+use crate::server::control::ControlRequest;
 use crate::server::overview::{self, OverviewTable};
 use crate::telemetry::clients::TopReport;
 use crate::text::printable;
@@ -20,41 +22,57 @@ pub(crate) struct TopArgs {
     target: ProcessArgs,
 }
 
-pub(crate) fn run(TopArgs { target }: TopArgs) -> Exit {
-    let terminal = Term::stdout();
-    let result = if target.json {
-        // Passed on as it comes, since the process may be a newer version with more to say.
-        target.call(&ControlRequest::Top).map(|top: serde_json::Value| output(format_args!("{top:#}\n")))
-    } else if terminal.is_term() {
-        follow(&target, &terminal)
-    } else {
-        target.call(&ControlRequest::Top).map(|top| output(lines(&top, usize::MAX, usize::MAX).join("\n") + "\n"))
-    };
-    result.err().unwrap_or(Exit::Success)
+pub(crate) fn run(TopArgs { target }: TopArgs) -> Result<(), Exit> {
+    let (terminal, mut instances) = (Term::stdout(), target.instances()?);
+    let answers = ask(&mut instances);
+    if target.json {
+        // Each is passed on as it comes, since the process may be a newer version with more to say.
+        output(format_args!("{:#}\n", to_json(&answers, json!(sum(&answers)), Value::clone)));
+    } else if answered(&answers).next().is_some() {
+        if terminal.is_term() {
+            return follow(&mut instances, answers, &terminal);
+        }
+        output(lines(&sum(&answers), usize::MAX, usize::MAX).join("\n") + "\n");
+    }
+    finish(&answers)
+}
+
+fn ask(instances: &mut [Instance]) -> Vec<Answer<Value>> {
+    ask_each(instances, |instance| {
+        let top: Value = instance.call(&ControlRequest::Top)?;
+        TopReport::deserialize(&top).map_err(|error| format!("no readable answer: {error}"))?;
+        Ok(top)
+    })
+}
+
+fn sum(answers: &[Answer<Value>]) -> TopReport {
+    let reports = answered(answers).filter_map(|(_, top)| TopReport::deserialize(top).ok());
+    reports.reduce(TopReport::plus).unwrap_or_default()
 }
 
 /// Redraws until a signal ends the process. The terminal's modes are left alone, so there is nothing to restore, and
 /// the last table stays on the screen to be copied from.
-fn follow(target: &ProcessArgs, terminal: &Term) -> Result<(), Exit> {
+fn follow(instances: &mut [Instance], mut answers: Vec<Answer<Value>>, terminal: &Term) -> Result<(), Exit> {
     const HOME: &str = "\x1b[H";
     const CLEAR_LINE: &str = "\x1b[2K";
     const CLEAR_BELOW: &str = "\x1b[J";
-    let socket = target.socket()?;
-    let mut answer: Result<TopReport, String> = Ok(target.call(&ControlRequest::Top)?);
     loop {
         let (height, width) = terminal.size();
         // The cursor rests on the last line.
         let (height, width) = (usize::from(height).saturating_sub(1), usize::from(width));
-        let lines = match &answer {
-            Ok(top) => lines(top, width, height),
-            Err(error) => error.lines().map(|line| printable(line, width)).collect(),
-        };
-        let lines = lines.iter().take(height).map(|line| format!("{CLEAR_LINE}{}\n", truncate_str(line, width, "...")));
+        let mut shown = Vec::new();
+        for (host, failure) in answers.iter().filter_map(|(host, answer)| Some((host, answer.as_ref().err()?))) {
+            shown.extend(failure.message.lines().map(|line| printable(&(prefix(host) + line), width)));
+        }
+        if answered(&answers).next().is_some() {
+            shown.extend(lines(&sum(&answers), width, height.saturating_sub(shown.len())));
+        }
+        let lines = shown.iter().take(height).map(|line| format!("{CLEAR_LINE}{}\n", truncate_str(line, width, "...")));
         if terminal.write_str(&format!("{HOME}{}{CLEAR_BELOW}", lines.collect::<String>())).is_err() {
             return Ok(());
         }
         std::thread::sleep(REFRESH_INTERVAL);
-        answer = control::call(&socket, &ControlRequest::Top);
+        answers = ask(instances);
     }
 }
 

@@ -44,6 +44,7 @@ fn top_level(document: &Document, root: &Value<'_>) -> Option<Config> {
     let top = Table::open(root)?;
     let workers = top.get("workers").and_then(|value| value.integer(1..=1024));
     let control_socket = top.get("control_socket").and_then(control_socket);
+    let state_dir = top.get("state_dir").and_then(Value::path);
     let mut claimed = ClaimedAddresses::default();
     let admin = admin_ports(&top, &mut claimed);
     let log = Log::read(&top.optional_table("log"));
@@ -62,6 +63,7 @@ fn top_level(document: &Document, root: &Value<'_>) -> Option<Config> {
         path: document.path.clone(),
         workers,
         control_socket,
+        state_dir,
         admin,
         log,
         limits,

@@ -110,11 +110,11 @@ pub struct Timeouts {
     pub stream_idle: Option<Duration>,
     /// The quiet time before a half-closed pair is reaped.
     pub half_closed: Duration,
-    /// From SIGTERM, while `/readyz` fails and we still serve.
+    /// From SIGTERM, while the health checks fail and we still serve.
     pub shutdown_delay: Duration,
-    /// For open work to end, once the ports have closed.
+    /// For the work from before the signal to end, after that delay.
     pub shutdown: Duration,
-    /// For the old process's streams to end, after a handover.
+    /// For the old process's streams to end, after a handover or SIGQUIT.
     pub handover: Duration,
     /// For the connections of a backend that a reload removed.
     pub removed_backend: Duration,

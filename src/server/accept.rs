@@ -11,9 +11,15 @@ use crate::telemetry::panics::critical;
 pub(super) fn start(process: &Rc<Process>) {
     for port in process.ports.borrow_mut().iter_mut().filter(|port| port.accepting.is_none()) {
         let (process, socket) = (process.clone(), port.socket.clone());
+        let is_bound = socket.descriptor().is_some();
+        if !is_bound {
+            tracing::warn!(address = %socket.address, "waiting for the port, which another program holds");
+        }
         port.accepting = Some(match port.listener.clone() {
             Some((name, state)) => {
-                tracing::info!(listener = &*name, address = %socket.address, "listening");
+                if is_bound {
+                    tracing::info!(listener = &*name, address = %socket.address, "listening");
+                }
                 spawn_task(critical("accept loop", async move {
                     loop {
                         let (stream, peer) = socket.accept().await;
@@ -22,7 +28,9 @@ pub(super) fn start(process: &Rc<Process>) {
                 }))
             }
             None => {
-                tracing::info!(address = %socket.address, "admin listening");
+                if is_bound {
+                    tracing::info!(address = %socket.address, "admin listening");
+                }
                 spawn_task(critical("admin port", admin::serve(process, socket)))
             }
         });

@@ -80,6 +80,11 @@ fn answer(process: &Process, port: &AdminPort, is_loopback: bool, method: &Metho
         }
         status
     };
+    let readiness = |is_ready| match (process.phase.get(), is_ready) {
+        (ProcessPhase::Stopping, _) => plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+        (ProcessPhase::Serving, true) => plain(StatusCode::OK, TEXT, "ok\n"),
+        (ProcessPhase::Serving, false) => plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no backend is ready\n"),
+    };
     let mut response = match path {
         // HAProxy's health checks use OPTIONS unless told otherwise.
         _ if !matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS) => {
@@ -88,18 +93,19 @@ fn answer(process: &Process, port: &AdminPort, is_loopback: bool, method: &Metho
             response
         }
         _ if matches!(path, "/livez" | "/healthz") || port.live_paths.contains(path) => {
-            // keepalived must move the address once nothing listens on it, although open streams may still be finishing.
-            if process.ports_closed.get() {
-                plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
-            } else {
+            if process.is_live() {
                 plain(StatusCode::OK, TEXT, "ok\n")
+            } else {
+                plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
             }
         }
-        "/readyz" if process.is_ready() => plain(StatusCode::OK, TEXT, "ok\n"),
-        "/readyz" if process.phase.get() == ProcessPhase::Stopping => {
-            plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n")
+        "/readyz" => readiness(process.is_ready()),
+        _ if let Some(name) = path.strip_prefix("/readyz/") => {
+            match process.pool(name).filter(|pool| !pool.is_closed()) {
+                Some(pool) => readiness(pool.has_backend_in_service()),
+                None => plain(StatusCode::NOT_FOUND, TEXT, "no such pool\n"),
+            }
         }
-        "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no backend is ready\n"),
         _ if !port.has_pages => plain(StatusCode::NOT_FOUND, TEXT, "not found\n"),
         "/status" => plain(StatusCode::OK, "application/json", format!("{:#}\n", serde_json::json!(status()))),
         "/metrics" => match metrics::render(&StatusReport::of(process), &process.pools()) {

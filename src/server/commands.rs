@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
+use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
-use super::access::{self, Enforcement};
-use super::control::{ControlConn, ControlRequest, LINE_TIMEOUT};
-use super::drain::ask_backend;
+use super::access::Enforcement;
+use super::control::{BackendUsage, ControlConn, ControlRequest, LINE_TIMEOUT};
 use super::enforce::enforce;
 use super::process::Process;
 use super::status::StatusReport;
+use super::usage::ask_backend;
 use super::{handover, reload, streams};
 use crate::acl::BlockRule;
 use crate::proxy;
@@ -42,7 +43,7 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
             json!(if revision == proxy::rules_revision() {
                 warnings
             } else {
-                enforce(process, warnings).await.warnings
+                enforce(process, Enforcement { warnings, ..Enforcement::default() }).await.warnings
             })
         }
         ControlRequest::Handover { binary } => {
@@ -50,35 +51,46 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
             tokio::task::spawn_local(serve_successor(process.clone(), conn));
             json!(pid)
         }
-        ControlRequest::Backend { pool, backend, drained: None } => {
-            json!(ask_backend(process, pool, backend, None).await??)
+        ControlRequest::Backend { pool, backend, drained: None, force } => {
+            json!(ask_backend(process, pool, backend, None, force).await??)
         }
-        ControlRequest::Backend { pool, backend, drained } => {
-            let _changing = begin_change(process).await?;
-            json!(ask_backend(process, pool, backend, drained).await??)
+        ControlRequest::Backend { pool, backend, drained, force } => {
+            let changing = begin_change(process).await?;
+            let usage = ask_backend(process, pool, backend, drained, force).await;
+            drop(changing);
+            // Also where a predecessor did not answer, since the drain holds here.
+            let warnings = Vec::from_iter(process.save_state(true).await.err());
+            json!(BackendUsage { warnings, ..usage?? })
         }
-        ControlRequest::Block { who, until, force } => {
-            let _changing = begin_change(process).await?;
-            let warnings =
-                access::block(&process.config(), &process.pools(), BlockRule::new(who, until), force).await?;
-            json!(enforce(process, warnings).await)
+        ControlRequest::Block { who, pool, until, force } => {
+            let changing = begin_change(process).await?;
+            let change = process
+                .blocks
+                .block(&process.config(), &process.pools(), BlockRule::new(who, until), pool, force)
+                .await?;
+            json!(enforce_and_save(process, change, changing).await)
         }
-        ControlRequest::Unblock { who } => {
-            let _changing = begin_change(process).await?;
-            let warnings = access::unblock(&process.config(), &who)?;
-            json!(Enforcement { warnings, ..enforce(process, Vec::new()).await })
+        ControlRequest::Unblock { who, pool } => {
+            let changing = begin_change(process).await?;
+            let change = process.blocks.unblock(&process.config(), &who, pool)?;
+            json!(enforce_and_save(process, change, changing).await)
         }
         ControlRequest::Streams { backend } => json!(streams::list(process, backend).await?),
-        ControlRequest::Close { id } => {
-            let unknown = || format!("no stream {id} is open here\nfix: `apilb streams` lists those that are");
-            json!(streams::close(process, id).await?.ok_or_else(unknown)?)
-        }
+        ControlRequest::Close { id } => json!(streams::close(process, id).await?),
         ControlRequest::Rules { .. } => return Err("rules are taken only from a successor".into()),
     })
 }
 
+async fn enforce_and_save(process: &Process, change: Enforcement, changing: MutexGuard<'_, ()>) -> Enforcement {
+    let enforcement = enforce(process, change).await;
+    // A disk that hangs must not hold up other commands.
+    drop(changing);
+    let saved = process.save_state(true).await;
+    Enforcement { saved: saved == Ok(true), save_error: saved.err(), ..enforcement }
+}
+
 /// Waits for any handover, since the successor would not inherit a drain or a rule that was set during it.
-async fn begin_change(process: &Process) -> Result<tokio::sync::MutexGuard<'_, ()>, String> {
+async fn begin_change(process: &Process) -> Result<MutexGuard<'_, ()>, String> {
     let changing = process.changing.lock().await;
     if process.successor.get().is_some() {
         return Err("this process has just handed over; run the command again".into());
@@ -90,12 +102,12 @@ async fn begin_change(process: &Process) -> Result<tokio::sync::MutexGuard<'_, (
 async fn serve_successor(process: Rc<Process>, mut conn: ControlConn) {
     while let Some(request) = conn.receive().await {
         match request {
-            Ok(ControlRequest::Backend { pool, backend, drained }) => {
-                conn.send(&ask_backend(&process, pool, backend, drained).await.map(Result::ok)).await;
+            Ok(ControlRequest::Backend { pool, backend, drained, .. }) => {
+                conn.send(&ask_backend(&process, pool, backend, drained, true).await.map(Result::ok)).await;
             }
             Ok(ControlRequest::Rules { rules }) => {
                 proxy::update_rules(Arc::unwrap_or_clone(rules));
-                conn.send(&Ok::<_, String>(enforce(&process, Vec::new()).await)).await;
+                conn.send(&Ok::<_, String>(enforce(&process, Enforcement::default()).await)).await;
             }
             Ok(ControlRequest::Status) => conn.send(&Ok::<_, String>(StatusReport::of(&process))).await,
             Ok(ControlRequest::Streams { backend }) => conn.send(&streams::list(&process, backend).await).await,

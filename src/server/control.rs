@@ -19,11 +19,11 @@ use crate::upstream::WorkKind;
 use crate::who::Who;
 
 /// Room for the access rules, whose revocation lists can be large.
-const MAX_LINE_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_LINE_BYTES: u64 = 256 << 20;
 /// For a command to send its request, and for an earlier process to answer.
 pub(super) const LINE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than a handover may take.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "command")]
@@ -43,21 +43,26 @@ pub(crate) enum ControlRequest {
         pool: String,
         backend: String,
         drained: Option<bool>,
+        /// Drains even the last ready backend.
+        #[serde(default)]
+        force: bool,
     },
     /// Answered with an `Enforcement`, as are the next two.
     Block {
         who: Who,
+        pool: Option<Arc<str>>,
         until: Option<SystemTime>,
         force: bool,
     },
     Unblock {
         who: Who,
+        pool: Option<Arc<str>>,
     },
     /// Answered with a `StreamList`, of one backend's streams if that is given as `[POOL/]ADDRESS`.
     Streams {
         backend: Option<String>,
     },
-    /// Answered with the stream's `PodStreamReport`.
+    /// Answered with the stream's `PodStreamReport`, or with null if it is not open.
     Close {
         id: PodStreamId,
     },
@@ -80,6 +85,13 @@ pub(crate) struct BackendUsage {
     pub pod_streams: Vec<PodStreamReport>,
     /// Whether the pool has a backend in service.
     pub pool_ready: bool,
+    /// Its state by its probes, with the reason, unless they pass.
+    pub not_ready: Option<String>,
+    /// The request drained or undrained it.
+    #[serde(default)]
+    pub changed: bool,
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,24 +104,32 @@ pub(crate) struct ClientUsage {
 
 /// Sends one request to a running process, and returns its answer.
 pub(crate) fn call<T: DeserializeOwned>(socket: &Path, request: &ControlRequest) -> Result<T, String> {
+    let answer = exchange(socket, &serde_json::to_string(request).map_err(|error| error.to_string())?)?;
+    serde_json::from_str(&answer).map_err(|error| format!("no readable answer on {}: {error}", socket.display()))?
+}
+
+/// As `call`, with the request and the answer as lines of JSON.
+pub(crate) fn exchange(socket: &Path, request: &str) -> Result<String, String> {
     let exchange = || {
         let mut stream = std::os::unix::net::UnixStream::connect(socket)?;
         stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-        stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+        stream.write_all(format!("{request}\n").as_bytes())?;
         let mut line = String::new();
         BufReader::new(stream).read_line(&mut line)?;
-        io::Result::Ok(serde_json::from_str(&line)?)
+        if line.ends_with('\n') { Ok(line) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) }
     };
     exchange().map_err(|error| {
         let fix = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                 "\nfix: check that apilb runs, and with this control_socket"
             }
-            io::ErrorKind::PermissionDenied => "\nfix: run this as root, or as the user that apilb runs as",
+            io::ErrorKind::PermissionDenied => {
+                "\nfix: run this as root, or as the user that apilb runs as; with --host, add --sudo"
+            }
             _ => "",
         };
         format!("no answer on {}: {error}{fix}", socket.display())
-    })?
+    })
 }
 
 /// A control connection: requests and answers, a line of JSON each.

@@ -11,11 +11,11 @@ use crate::proxy;
 const TELL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Ends what the rules in force deny, in this process and in its predecessors.
-pub(super) async fn enforce(process: &Process, mut warnings: Vec<String>) -> Enforcement {
+pub(super) async fn enforce(process: &Process, change: Enforcement) -> Enforcement {
     let ours = proxy::review_permits();
-    let mut theirs = tell_predecessor(process).await;
-    warnings.append(&mut theirs.warnings);
-    Enforcement { ended: ours.await + theirs.ended, warnings, ..theirs }
+    let theirs = tell_predecessor(process).await;
+    let warnings = [change.warnings, theirs.warnings].concat();
+    Enforcement { ended: ours.await + theirs.ended, warnings, pending: theirs.pending, ..change }
 }
 
 async fn tell_predecessor(process: &Process) -> Enforcement {

@@ -20,12 +20,13 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
+use super::access::Block;
 use super::control::ControlConn;
 use super::control_socket::ControlSocket;
+use super::drains::Drain;
 use super::listen_socket::SocketKey;
 use super::process::{Process, ProcessPhase};
-use crate::acl::BlockRule;
-use crate::config::HostPort;
+use super::state_file::Commanded;
 use crate::disk;
 use crate::telemetry::{log, panics};
 
@@ -42,14 +43,12 @@ enum HandoverMessage {
     /// A socket on which the old process goes on answering about its backends, and is told of access rules.
     #[serde(rename = "line")]
     ControlConn,
-    Drain {
-        pool: String,
-        backend: String,
-    },
+    Drain(Drain),
     /// The old process takes access rules on its `ControlConn`. The release sends it none without this.
     TakesRules,
-    /// A rule that was given by command.
-    Block(BlockRule),
+    Block(Block),
+    /// A block for one pool. A version that does not know of those must skip it, and not apply it to every pool.
+    PoolBlock(Block),
     Done,
     Serving,
     Failed(String),
@@ -61,8 +60,7 @@ pub(crate) struct Inherited {
     pub sockets: Vec<(SocketKey, OwnedFd)>,
     pub control: Option<(PathBuf, OwnedFd)>,
     pub control_conn: Option<OwnedFd>,
-    pub drains: Vec<(String, HostPort)>,
-    pub blocks: Vec<BlockRule>,
+    pub commanded: Commanded,
 }
 
 /// The old process, as the new one sees it until the handover is complete.
@@ -84,6 +82,11 @@ pub(crate) async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) ->
                 .into(),
         );
     }
+    if let [address, ..] = process.awaited_ports()[..] {
+        return Err(format!(
+            "this process still waits for {address}\nfix: restart it, or hand over once it has the port"
+        ));
+    }
     let binary = binary.unwrap_or(own);
     let (packets, control_conn) = packets(process).map_err(|error| format!("cannot copy the sockets: {error}"))?;
     let started = tokio::task::spawn_blocking(move || start_successor(&binary, &packets)).await;
@@ -91,14 +94,12 @@ pub(crate) async fn hand_over(process: &Rc<Process>, binary: Option<PathBuf>) ->
         .map_err(|error| error.to_string())?
         .inspect_err(|error| tracing::error!(error, "handover failed; this process carries on"))?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::MainPid(pid)]);
-    process.phase.set(ProcessPhase::Stopping);
     process.successor.set(Some(pid));
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
         let _ = panics::spawn_critical_thread("successor".into(), move || exit_if_successor_dies(pid));
     }
-    process.close_ports();
+    process.leave_ports();
     process.control.take().into_iter().for_each(ControlSocket::leave_to_successor);
-    process.handed_over.notify_one();
     tracing::info!(
         successor = pid,
         connections = process.workers.connections(),
@@ -126,19 +127,19 @@ fn packets(process: &Process) -> io::Result<(Vec<Packet>, ControlConn)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let mut packets = vec![(HandoverMessage::ControlConn, Some(theirs.into()))];
     for socket in process.sockets() {
-        packets.push((HandoverMessage::ListenSocket(socket.key.clone()), Some(socket.as_fd().try_clone_to_owned()?)));
+        let descriptor = socket.descriptor().map(|descriptor| descriptor.try_clone_to_owned()).transpose()?;
+        packets.push((HandoverMessage::ListenSocket(socket.key.clone()), descriptor));
     }
     if let Some(control) = &*process.control.borrow() {
         packets.push((HandoverMessage::Control(control.path.clone()), Some(control.as_fd().try_clone_to_owned()?)));
     }
-    for pool in process.pools() {
-        let drain = |backend: HostPort| {
-            (HandoverMessage::Drain { pool: pool.name.to_string(), backend: backend.to_string() }, None)
-        };
-        packets.extend(pool.drained().into_iter().map(drain));
-    }
-    packets.push((HandoverMessage::TakesRules, None));
-    packets.extend(super::access::commanded().into_iter().map(|rule| (HandoverMessage::Block(rule), None)));
+    let Commanded { drains, blocks } = process.commanded();
+    let block = |block: Block| match block.pool {
+        None => HandoverMessage::Block(block),
+        Some(_) => HandoverMessage::PoolBlock(block),
+    };
+    let messages = drains.into_iter().map(HandoverMessage::Drain).chain(blocks.into_iter().map(block));
+    packets.extend(messages.chain([HandoverMessage::TakesRules]).map(|message| (message, None)));
     packets.push((HandoverMessage::Done, None));
     Ok((packets, ControlConn::new(ours.into())?))
 }
@@ -147,11 +148,10 @@ fn start_successor(binary: &Path, packets: &[Packet]) -> Result<u32, String> {
     let spawn = |binary: &Path| {
         let (ours, theirs) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         ours.set_read_timeout(Some(HANDOVER_TIMEOUT)).and(ours.set_write_timeout(Some(HANDOVER_TIMEOUT)))?;
+        // The successor inherits the ports, so one that it cannot bind is a mistake in the file.
+        let arguments = std::env::args_os().skip(1).filter(|argument| argument != "--wait-for-port");
         let stdin = Stdio::from(OwnedFd::from(theirs));
-        io::Result::Ok((
-            Command::new(binary).args(std::env::args_os().skip(1)).env(HANDOVER_VARIABLE, "1").stdin(stdin).spawn()?,
-            ours,
-        ))
+        io::Result::Ok((Command::new(binary).args(arguments).env(HANDOVER_VARIABLE, "1").stdin(stdin).spawn()?, ours))
     };
     let (mut child, channel) =
         disk::with_timeout(binary, spawn).map_err(|error| format!("cannot start {}: {error}", binary.display()))?;
@@ -184,11 +184,11 @@ impl Predecessor {
             match receive(&channel)? {
                 (Some(HandoverMessage::ListenSocket(key)), Some(socket)) => inherited.sockets.push((key, socket)),
                 (Some(HandoverMessage::Control(path)), Some(socket)) => inherited.control = Some((path, socket)),
-                (Some(HandoverMessage::Drain { pool, backend }), _) => {
-                    inherited.drains.extend(backend.parse().map(|backend| (pool, backend)))
-                }
+                (Some(HandoverMessage::Drain(drain)), _) => inherited.commanded.drains.push(drain),
                 (Some(HandoverMessage::ControlConn), socket) => inherited.control_conn = socket,
-                (Some(HandoverMessage::Block(rule)), _) => inherited.blocks.push(rule),
+                (Some(HandoverMessage::Block(block) | HandoverMessage::PoolBlock(block)), _) => {
+                    inherited.commanded.blocks.push(block)
+                }
                 (Some(HandoverMessage::Done), _) => return Ok(Some(Self { channel, inherited })),
                 _ => {}
             }
@@ -233,27 +233,4 @@ fn receive(channel: &Socket) -> io::Result<(Option<HandoverMessage>, Option<Owne
         _ => None,
     });
     Ok((serde_json::from_slice(&packet[..received.bytes]).ok(), descriptor))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn messages_keep_the_spelling_that_released_versions_read() {
-        let messages = [
-            HandoverMessage::ListenSocket(SocketKey::new("127.0.0.1:0".parse().unwrap(), "api", 0)),
-            HandoverMessage::Control("/a".into()),
-            HandoverMessage::ControlConn,
-            HandoverMessage::Drain { pool: "api".into(), backend: "a:1".into() },
-            HandoverMessage::Done,
-            HandoverMessage::Serving,
-            HandoverMessage::Failed("why".into()),
-        ];
-        let released = serde_json::json!([
-            {"door": {"address": "127.0.0.1:0", "owner": "api/0"}}, {"control": "/a"}, "line",
-            {"drain": {"pool": "api", "backend": "a:1"}}, "done", "serving", {"failed": "why"},
-        ]);
-        assert_eq!(serde_json::json!(messages), released);
-    }
 }

@@ -16,6 +16,11 @@ pub(crate) fn render(status: &StatusReport, pools: &[Arc<Pool>]) -> prometheus::
     let gauges = [
         ("apilb_ready", "Whether /readyz passes.", u64::from(status.ready)),
         ("apilb_reload_failed", "Whether the latest reload or renewal was refused.", status.reload_failed.into()),
+        (
+            "apilb_state_file_failed",
+            "Whether the file of drains and blocks cannot be read or written.",
+            status.state_file_error.is_some().into(),
+        ),
         ("apilb_uptime_seconds", "Time since this process started.", status.uptime_seconds),
         ("apilb_client_connections", "Open connections from clients.", status.connections as u64),
         ("apilb_descriptor_limit", "The limit on open files.", descriptors::limit()),

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::access::BlockReport;
+use super::drains::Drain;
 use super::status::{BackendReport, FrontProxyState, ListenerReport, PoolReport, StatusReport};
 use crate::config::Mode;
 use crate::telemetry::clients::{ClientReport, TopReport, TrafficReport};
@@ -42,6 +42,7 @@ pub(crate) struct OverviewRow {
     pub remark: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) enum OverviewCell {
     Text(String),
     Count(u64),
@@ -69,11 +70,12 @@ pub(crate) struct FailureSummary {
 impl Overview {
     pub(crate) fn of(status: &StatusReport, now: SystemTime) -> Self {
         let mut tables: Vec<_> = status.pools.iter().map(pool).collect();
+        tables.extend((!status.drains.is_empty()).then(|| drains(&status.drains, now)));
         tables.extend(Some(clients(&status.top)).filter(|table| !table.rows.is_empty()));
         tables.extend(status.listeners.iter().map(|each| listener(each, now)));
         tables.extend((!status.certificates.is_empty()).then(|| certificates(&status.certificates, now)));
         tables.extend((!status.revocation_lists.is_empty()).then(|| revocation_lists(&status.revocation_lists, now)));
-        tables.extend((!status.blocks.is_empty()).then(|| blocks(&status.blocks, now)));
+        tables.extend((!status.blocks.is_empty()).then(|| blocks(status, now)));
         Self {
             headline: headline(status),
             summary: clean(&format!(
@@ -109,6 +111,9 @@ fn headline(status: &StatusReport) -> OverviewCell {
 fn alerts(status: &StatusReport, now: SystemTime) -> Vec<String> {
     let refused = "the latest reload or renewal was refused, so the files are not what runs; `apilb check` says why";
     let mut alerts = Vec::from_iter(status.reload_failed.then(|| refused.to_owned()));
+    alerts
+        .extend(status.waiting_for.iter().map(|address| format!("waiting for {address}, which another program holds")));
+    alerts.extend(status.state_file_error.clone());
     alerts.extend(status.access_log_error.iter().map(|error| format!("the access log is losing lines: {error}")));
     for pool in &status.pools {
         alerts.extend(pool.unresolved.iter().map(|name| format!("pool {}: {name} does not resolve", pool.name)));
@@ -305,25 +310,48 @@ fn revocation_lists(lists: &[CrlInfo], now: SystemTime) -> OverviewTable {
     OverviewTable { title: "Revocation lists".to_owned(), columns, rows: rows.collect(), note: None }
 }
 
+fn drains(drains: &[Drain], now: SystemTime) -> OverviewTable {
+    let rows = drains.iter().map(|drain| OverviewRow {
+        cells: vec![text(&format!("{}/{}", drain.pool, drain.backend)), text(&moment(drain.since, now))],
+        remark: drain.restored.then(|| match drain.yielding {
+            true => "from before a restart; it yields now, since no other backend is ready".to_owned(),
+            false => "from before a restart, so it would yield if no other backend were ready".to_owned(),
+        }),
+    });
+    let columns = vec!["backend", "since"];
+    OverviewTable { title: "Drained by command".to_owned(), columns, rows: rows.collect(), note: None }
+}
+
+fn moment(time: SystemTime, now: SystemTime) -> String {
+    let age = short_duration(now.duration_since(time).unwrap_or_default().as_secs());
+    format!("{} ({age} ago)", humantime::format_rfc3339_seconds(time))
+}
+
 /// Of a long list, the rules that were given by command or have hit somebody.
-fn blocks(all: &[BlockReport], now: SystemTime) -> OverviewTable {
+fn blocks(status: &StatusReport, now: SystemTime) -> OverviewTable {
+    let all = &status.blocks;
     let mut rules: Vec<_> = all.iter().collect();
-    rules.sort_by_key(|rule| (rule.pool.is_some(), rule.hits.clients.is_empty()));
+    rules.sort_by_key(|rule| (!rule.is_commanded(), rule.hits.clients.is_empty()));
     let rows = rules.into_iter().take(MAX_SHOWN_RULES).map(|rule| {
         let unless = if rule.unless_from.is_empty() {
             String::new()
         } else {
             format!(" unless from {}", List(&rule.unless_from))
         };
-        let ends = match (rule.until, &rule.pool) {
-            (Some(until), _) => {
+        let ends = match rule.until {
+            Some(until) => {
                 format!("in {}", short_duration(until.duration_since(now).unwrap_or_default().as_secs()))
             }
-            (None, None) => "at a restart".to_owned(),
-            (None, Some(_)) => "never".to_owned(),
+            None if rule.is_commanded() && status.state_file.is_none() => "at a restart".to_owned(),
+            None => "never".to_owned(),
         };
-        let origin = rule.pool.as_ref().map_or("command".to_owned(), |pool| format!("pools.{pool}"));
-        let mut cells = vec![text(&format!("{}{unless}", rule.who)), text(&origin), text(&ends)];
+        let origin = match &rule.pool {
+            None => "command".to_owned(),
+            Some(pool) if rule.is_commanded() => format!("command, for pool {pool}"),
+            Some(pool) => format!("pools.{pool}"),
+        };
+        let since = rule.since.map_or("-".to_owned(), |since| moment(since, now));
+        let mut cells = vec![text(&format!("{}{unless}", rule.who)), text(&origin), text(&since), text(&ends)];
         cells.extend([rule.hits.refused, rule.hits.ended].map(OverviewCell::Count));
         let clients = rule
             .hits
@@ -339,7 +367,7 @@ fn blocks(all: &[BlockReport], now: SystemTime) -> OverviewTable {
     };
     OverviewTable {
         title,
-        columns: vec!["who", "given by", "ends", "refused", "streams ended"],
+        columns: vec!["who", "given by", "since", "ends", "refused", "streams ended"],
         rows: rows.collect(),
         note: None,
     }

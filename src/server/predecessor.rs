@@ -77,7 +77,7 @@ impl PredecessorConn {
             let warning = format!(
                 "{name} {why}, so the streams that it still holds go on; fix: send it SIGTERM twice, which ends them all"
             );
-            Enforcement { ended: 0, warnings: vec![warning], pending }
+            Enforcement { warnings: vec![warning], pending, ..Enforcement::default() }
         };
         if self.has_ended() {
             return Enforcement::default();

@@ -11,10 +11,12 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, Notify};
 
-use super::access as access_rules;
+use super::access::Blocks;
 use super::control_socket::ControlSocket;
+use super::drains::Drains;
 use super::listen_socket::{self, ListenSocket, SocketKey};
 use super::predecessor::{PredecessorConn, PredecessorLoad};
+use super::state_file::{Commanded, StateFile};
 use super::workers::Workers;
 use crate::config::{Config, PoolKind};
 use crate::net::Task;
@@ -29,13 +31,21 @@ pub(super) struct Process {
     pub started: Instant,
     pub workers: Workers,
     pub phase: Cell<ProcessPhase>,
-    /// The listeners have closed, and no successor has them. `/livez` then fails.
-    pub ports_closed: Cell<bool>,
+    /// SIGQUIT has freed the ports for another program.
+    pub has_quit: Cell<bool>,
+    /// A port that another program holds is waited for, and is no error. Only during the start.
+    pub waits_for_ports: Cell<bool>,
     /// Held through a reload or a handover.
     pub changing: Mutex<()>,
-    pub handed_over: Notify,
+    /// Told when the ports have gone to a successor, or have been closed.
+    pub left_ports: Notify,
     pub binary: Option<PathBuf>,
     pub control: RefCell<Option<ControlSocket>>,
+    pub drains: Drains,
+    pub blocks: Blocks,
+    pub state_file: StateFile,
+    /// The latest reload changed the settings, a certificate or a revocation list.
+    pub reload_changed: Cell<bool>,
     /// The latest reload was refused, so the file is not what runs.
     pub stale_file: Cell<bool>,
     /// The latest renewal of certificates was refused.
@@ -71,17 +81,22 @@ pub(super) struct OpenPort {
 
 impl Process {
     /// It has no pools and no ports until `config` is applied.
-    pub(super) fn new(config: Arc<Config>, binary: Option<PathBuf>) -> Result<Self, String> {
+    pub(super) fn new(config: Arc<Config>, binary: Option<PathBuf>, state_file: StateFile) -> Result<Self, String> {
         Ok(Self {
             started: Instant::now(),
             workers: Workers::start(config.worker_count())
                 .map_err(|error| format!("cannot start the workers: {error}"))?,
             phase: Cell::new(ProcessPhase::Serving),
-            ports_closed: Cell::new(false),
+            has_quit: Cell::new(false),
+            waits_for_ports: Cell::new(false),
             changing: Mutex::new(()),
-            handed_over: Notify::new(),
+            left_ports: Notify::new(),
             binary,
             control: RefCell::new(None),
+            drains: Drains::default(),
+            blocks: Blocks::default(),
+            state_file,
+            reload_changed: Cell::new(false),
             stale_file: Cell::new(false),
             stale_certificates: Cell::new(false),
             successor: Cell::new(None),
@@ -117,7 +132,7 @@ impl Process {
         }
 
         // Nothing can fail from here on.
-        access_rules::adopt_file(&config);
+        self.blocks.enact(&config);
         let pools: Vec<_> = config
             .pools
             .iter()
@@ -193,7 +208,7 @@ impl Process {
             let socket = match (kept, inherited.iter().position(|(known, _)| *known == key)) {
                 (Some(socket), _) => Ok(socket.clone()),
                 (None, Some(index)) => ListenSocket::adopt(key, inherited.swap_remove(index).1).map(Rc::new),
-                (None, None) => ListenSocket::bind(key, &addresses).map(Rc::new),
+                (None, None) => ListenSocket::bind(key, &addresses, self.waits_for_ports.get()).map(Rc::new),
             };
             let socket = socket.map_err(|error| listen_socket::explain(&error, address, &ours))?;
             socket.check_families(&addresses).map(|()| socket)
@@ -202,13 +217,11 @@ impl Process {
         Ok(keys.into_iter().map(socket).collect::<Result<Vec<_>, _>>()?.into_iter().zip(listeners).collect())
     }
 
-    /// Stops accepting, and asks open connections to finish. With a successor, the admin port goes to it too.
-    pub(crate) fn close_ports(&self) {
-        let has_successor = self.successor.get().is_some();
-        self.ports_closed.set(!has_successor);
-        let closing: Vec<_> =
-            self.ports.borrow_mut().extract_if(.., |port| has_successor || port.listener.is_some()).collect();
-        closing.into_iter().for_each(|port| self.close_port(port, !has_successor));
+    /// Stops accepting, and asks open connections to finish.
+    pub(crate) fn leave_ports(&self) {
+        self.phase.set(ProcessPhase::Stopping);
+        self.ports.take().into_iter().for_each(|port| self.close_port(port, self.successor.get().is_none()));
+        self.left_ports.notify_one();
     }
 
     /// Unless a successor keeps the socket open, closing it resets the connections in its backlog. `accept_backlog`
@@ -222,6 +235,19 @@ impl Process {
         for (stream, peer) in std::iter::from_fn(|| port.socket.accept_now().ok()).take(MAX_BACKLOG_ON_CLOSE) {
             self.workers.assign(stream, peer, &state);
         }
+    }
+
+    pub(crate) fn commanded(&self) -> Commanded {
+        Commanded { drains: self.drains.list(&self.pools()), blocks: self.blocks.list() }
+    }
+
+    /// Brings the state file up to date, unless that is now a successor's. Returns whether there is such a file.
+    pub(crate) async fn save_state(&self, is_by_command: bool) -> Result<bool, String> {
+        let config = self.config();
+        if self.successor.get().is_none() {
+            self.state_file.save(&config, || self.commanded(), is_by_command).await;
+        }
+        self.state_file.error().map_or(Ok(self.state_file.path(&config).is_some()), Err)
     }
 
     pub(crate) fn has_predecessor(&self) -> bool {
@@ -256,6 +282,16 @@ impl Process {
             listeners.collect(),
             ports.iter().filter(|port| port.listener.is_none()).map(|port| port.socket.address).collect(),
         )
+    }
+
+    /// The addresses that another program still holds.
+    pub(crate) fn awaited_ports(&self) -> Vec<SocketAddr> {
+        self.sockets().iter().filter(|socket| socket.descriptor().is_none()).map(|socket| socket.address).collect()
+    }
+
+    /// Whether keepalived should keep the address here. It should after a handover, since the successor has the ports.
+    pub(crate) fn is_live(&self) -> bool {
+        self.phase.get() == ProcessPhase::Serving || self.successor.get().is_some()
     }
 
     /// Whether an outer balancer should send clients here. Other pools count only where there is no apiserver pool.

@@ -16,6 +16,7 @@ use super::accept;
 use super::process::{self, Process, ProcessPhase};
 use super::status::PoolReport;
 use crate::config::Config;
+use crate::proxy;
 use crate::telemetry::access::Destination;
 use crate::telemetry::metrics::Reload;
 use crate::upstream::{Backend, BackendState, FrontProxyVerdict, Pool};
@@ -66,8 +67,11 @@ async fn apply_file_again(process: &Rc<Process>) -> Result<Vec<String>, String> 
     }
     let result = async {
         let (new, access_log) = loaded?;
+        let (old, rules) = (process.config(), proxy::rules_revision());
         process.apply_file(new.clone(), access_log, Vec::new()).await?;
         accept::start(process);
+        let is_same = old.source == new.source && old.certificates() == new.certificates();
+        process.reload_changed.set(!is_same || rules != proxy::rules_revision());
         Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
     };
     let result: Result<_, String> = result.await;

@@ -14,7 +14,8 @@ use super::control_socket::ControlSocket;
 use super::handover::Inherited;
 use super::predecessor::PredecessorConn;
 use super::process::{Process, open_access_log};
-use super::{accept, access, commands, enforce, housekeeping, renewal, streams};
+use super::state_file::StateFile;
+use super::{accept, commands, enforce, housekeeping, renewal, streams};
 use crate::config::Config;
 use crate::net::descriptors;
 use crate::telemetry::panics::critical;
@@ -22,34 +23,68 @@ use crate::upstream::{self, BackendState, FrontProxyVerdict, Pool};
 
 /// How long the first connections wait for the first probes, so that they go to a backend that is ready.
 const FIRST_PROBES_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the report of having started waits for them, while the old proxy serves and no client is kept waiting.
+const STANDBY_PROBES_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What `apilb run` knows besides the configuration.
+#[derive(Default)]
+pub(crate) struct StartOptions {
+    /// The binary that a handover starts. Without it, handovers are refused.
+    pub binary: Option<PathBuf>,
+    pub wait_for_port: bool,
+    /// For a configuration that has no `state_dir`.
+    pub default_state_dir: Option<PathBuf>,
+}
 
 pub(super) async fn start(
     config: Config,
-    inherited: Inherited,
-    binary: Option<PathBuf>,
+    inherited: Option<Inherited>,
+    options: StartOptions,
 ) -> Result<Rc<Process>, String> {
     let open_files = descriptors::raise_limit();
     let config = Arc::new(config);
-    let process = Rc::new(Process::new(config.clone(), binary)?);
+    let process = Rc::new(Process::new(config.clone(), options.binary, StateFile::new(options.default_state_dir))?);
+    // After a handover too, so that a file which cannot be read is not overwritten.
+    let saved = process.state_file.load(&config).await;
+    let inherited = inherited.unwrap_or_else(|| {
+        let (drains, blocks) = (saved.drains.len(), saved.blocks.len());
+        if drains + blocks > 0 {
+            tracing::warn!(
+                drains,
+                blocks,
+                "restored what commands had set before the restart; `apilb status` lists it"
+            );
+        }
+        Inherited { commanded: saved, ..Inherited::default() }
+    });
     let predecessor = inherited.control_conn.and_then(|socket| ControlConn::new(socket).ok());
     *process.predecessor.lock().await = predecessor.map(PredecessorConn::new);
-    access::set_commanded(inherited.blocks);
+    process.blocks.adopt(inherited.commanded.blocks);
     config.control_socket.as_deref().into_iter().for_each(upstream::name_control_socket);
+    process.waits_for_ports.set(options.wait_for_port);
     process.apply_file(config.clone(), open_access_log(&config)?, inherited.sockets).await?;
+    process.waits_for_ports.set(false);
     let mut control =
         config.control_socket.as_deref().map(|path| ControlSocket::open(path, inherited.control)).transpose()?;
-    for (pool, backend) in &inherited.drains {
-        process.pool(pool).inspect(|pool| pool.set_drained(backend, true));
-    }
+    process.drains.adopt(inherited.commanded.drains, &process.pools());
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let _ = timeout(FIRST_PROBES_TIMEOUT, join_all(process.pools().iter().map(|pool| first_probes(pool)))).await;
+    let pools = process.pools();
+    let all_probed = || join_all(pools.iter().map(|pool| first_probes(pool)));
+    let _ = timeout(FIRST_PROBES_TIMEOUT, all_probed()).await;
+    for pool in pools.iter().filter(|pool| process.drains.review(pool)) {
+        spawn_local(critical("restored drains", housekeeping::review_restored_drains(process.clone(), pool.clone())));
+    }
     accept::start(&process);
+    if !process.awaited_ports().is_empty() {
+        let _ = timeout(STANDBY_PROBES_TIMEOUT, all_probed()).await;
+    }
     if let Some(control) = &mut control {
         let process = process.clone();
         control.serve(move |stream| drop(spawn_local(commands::serve_connection(process.clone(), stream))));
     }
     process.control.replace(control);
     spawn_local(critical("housekeeping", housekeeping::run(process.clone())));
+    spawn_local(critical("state file", housekeeping::keep_state_saved(process.clone())));
     spawn_local(critical("renewal", renewal::follow_files(process.clone())));
     spawn_local(critical("access rules", enforce::keep_predecessor_told(process.clone())));
     spawn_local(critical("earlier process", streams::follow_predecessor(process.clone())));

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::access::{self as access_rules, BlockReport};
+use super::access::BlockReport;
+use super::drains::Drain;
 use super::predecessor::PredecessorLoad;
 use super::process::{Process, ProcessPhase};
 use crate::config::NameRow;
@@ -30,8 +31,14 @@ pub(crate) struct StatusReport {
     /// What `/readyz` says.
     pub ready: bool,
     pub stopping: bool,
+    /// The addresses that `--wait-for-port` still waits for.
+    #[serde(default)]
+    pub waiting_for: Vec<SocketAddr>,
     /// The latest reload or renewal was refused, so the files are not what runs.
     pub reload_failed: bool,
+    /// The latest reload changed the settings, a certificate or a revocation list.
+    #[serde(default)]
+    pub reload_changed: bool,
     /// Why the access log's file is losing lines, if it is.
     pub access_log_error: Option<String>,
     pub connections: usize,
@@ -49,6 +56,13 @@ pub(crate) struct StatusReport {
     pub failures: Vec<RecentFailure>,
     pub top: TopReport,
     pub blocks: Vec<BlockReport>,
+    /// Those that were given by command.
+    #[serde(default)]
+    pub drains: Vec<Drain>,
+    /// Where drains and blocks outlive a restart.
+    pub state_file: Option<String>,
+    /// Why that could not be read or written, with the fix.
+    pub state_file_error: Option<String>,
     pub revocation_lists: Vec<CrlInfo>,
 }
 
@@ -125,6 +139,7 @@ impl StatusReport {
             uptime_seconds: process.started.elapsed().as_secs(),
             ready: process.is_ready(),
             stopping: process.phase.get() == ProcessPhase::Stopping,
+            waiting_for: process.awaited_ports(),
             reload_failed: process.stale_file.get() || process.stale_certificates.get(),
             access_log_error: access::error(),
             connections: process.workers.connections(),
@@ -136,7 +151,11 @@ impl StatusReport {
             certificates: config.certificates().iter().map(|certificate| (**certificate).clone()).collect(),
             failures: handshakes::recent(),
             top: clients::report(MAX_CLIENTS),
-            blocks: access_rules::reports(&config),
+            blocks: process.blocks.reports(&config),
+            drains: process.drains.list(&process.pools()),
+            state_file: process.state_file.path(&config).map(|path| path.to_string_lossy().into_owned()),
+            state_file_error: process.state_file.error(),
+            reload_changed: process.reload_changed.get(),
             revocation_lists: config.revocation_lists(),
         };
         process.predecessor_load.borrow().iter().for_each(|load| status.include(load));

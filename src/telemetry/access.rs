@@ -3,22 +3,20 @@
 //! No query or proxied path is ever written, nor any header but two, since any of them can hold a token.
 
 use std::fmt;
-use std::fs::{File, OpenOptions};
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
 use serde::{Serialize, Serializer};
 
-use super::log;
+use super::log::{self, LogFile};
 use crate::config::{AccessLog, LogFormat};
 
 static DESTINATION: ArcSwapOption<Destination> = ArcSwapOption::const_empty();
 
-pub(crate) struct Destination(Option<Arc<File>>);
+pub(crate) struct Destination(Option<Arc<LogFile>>);
 
 #[derive(Serialize)]
 pub(crate) struct Entry<'a> {
@@ -109,11 +107,7 @@ pub(crate) fn open(setting: &AccessLog) -> io::Result<Option<Destination>> {
     Ok(match setting {
         AccessLog::Off => None,
         AccessLog::Stderr => Some(Destination(None)),
-        AccessLog::File(path) => {
-            let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path);
-            let file = file.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
-            Some(Destination(Some(Arc::new(file))))
-        }
+        AccessLog::File(path) => Some(Destination(Some(Arc::new(LogFile::open(path)?)))),
     })
 }
 

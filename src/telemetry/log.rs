@@ -2,9 +2,9 @@
 //!
 //! Other threads write them, so that a full pipe or a slow disk cannot stall traffic: see `writer`.
 
+mod file;
 mod writer;
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
@@ -14,6 +14,7 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Registry, fmt, reload};
 
+pub(super) use self::file::LogFile;
 pub(super) use self::writer::{ACCESS_FILE, STDERR};
 use crate::config::LogFormat;
 
@@ -54,7 +55,7 @@ pub(crate) fn dropped_lines() -> u64 {
 }
 
 /// Queues one line, for standard error unless the access log's file is given.
-pub(crate) fn write(text: &str, file: Option<Arc<File>>) {
+pub(crate) fn write(text: &str, file: Option<Arc<LogFile>>) {
     let writer = if file.is_some() { &ACCESS_FILE } else { &STDERR };
     writer.queue(one_line(text).into_bytes(), file);
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -36,7 +36,8 @@ pub(crate) struct Backend {
     pub(super) status: Published<BackendStatus>,
     /// Its long-lived work, and its pooled connections.
     pub(super) registry: StreamRegistry,
-    in_flight: [AtomicUsize; WorkKind::ALL.len()],
+    /// For each kind, the work that began before its cutoff, and after it.
+    in_flight: [[AtomicUsize; 2]; WorkKind::ALL.len()],
     requests: AtomicU64,
     /// Its current weight in the smooth weighted round-robin.
     pub(super) current_weight: AtomicI64,
@@ -132,7 +133,10 @@ pub(crate) enum WorkKind {
 pub(crate) struct InFlightGuard {
     backend: Arc<Backend>,
     kind: WorkKind,
+    is_after_cutoff: bool,
 }
+
+static IS_CUT_OFF: [AtomicBool; WorkKind::ALL.len()] = [const { AtomicBool::new(false) }; _];
 
 impl Backend {
     pub(super) fn new(name: HostPort, address: SocketAddr) -> Self {
@@ -200,7 +204,11 @@ impl Backend {
     }
 
     pub(crate) fn open(&self, kind: WorkKind) -> usize {
-        self.in_flight[kind as usize].load(Relaxed)
+        self.in_flight[kind as usize].iter().map(|count| count.load(Relaxed)).sum()
+    }
+
+    pub(crate) fn open_before_cutoff(&self, kind: WorkKind) -> usize {
+        self.in_flight[kind as usize][0].load(Relaxed)
     }
 
     /// A copy, which takes time in proportion to their number.
@@ -326,6 +334,11 @@ impl BackendState {
 }
 
 impl WorkKind {
+    /// Counts later work of this kind apart, so that a process which is stopping can wait for the earlier work alone.
+    pub(crate) fn cut_off(self) {
+        IS_CUT_OFF[self as usize].store(true, Relaxed);
+    }
+
     pub(crate) const ALL: [Self; 5] = [Self::Request, Self::Watch, Self::Stream, Self::Tunnel, Self::Connection];
 
     pub(crate) fn as_str(self) -> &'static str {
@@ -335,9 +348,10 @@ impl WorkKind {
 
 impl InFlightGuard {
     pub(crate) fn new(backend: Arc<Backend>, kind: WorkKind) -> Self {
-        backend.in_flight[kind as usize].fetch_add(1, Relaxed);
+        let is_after_cutoff = IS_CUT_OFF[kind as usize].load(Relaxed);
+        backend.in_flight[kind as usize][usize::from(is_after_cutoff)].fetch_add(1, Relaxed);
         backend.requests.fetch_add(1, Relaxed);
-        Self { backend, kind }
+        Self { backend, kind, is_after_cutoff }
     }
 
     pub(crate) fn backend(&self) -> &Arc<Backend> {
@@ -351,6 +365,6 @@ impl InFlightGuard {
 
 impl Drop for InFlightGuard {
     fn drop(&mut self) {
-        self.backend.in_flight[self.kind as usize].fetch_sub(1, Relaxed);
+        self.backend.in_flight[self.kind as usize][usize::from(self.is_after_cutoff)].fetch_sub(1, Relaxed);
     }
 }

@@ -151,7 +151,8 @@ async fn no_token_is_logged_or_shown_wherever_it_travelled() {
         .await;
         wire.head().await;
         shown += &rig.admin("/status").await.1;
-        shown += &format!("{:?}", rig.control(&["drain", &rig.name_of(0), "--wait", "--timeout", "100ms"]).await);
+        shown +=
+            &format!("{:?}", rig.control(&["drain", &rig.name_of(0), "--force", "--wait", "--timeout", "100ms"]).await);
         rig.control(&["undrain", &rig.name_of(0)]).await.success();
         rig.backends[0].kill();
     }

@@ -107,7 +107,7 @@ async fn each_form_ends_a_clients_streams_and_refuses_it_until_unblock_and_nobod
         idle.get("/api").await.backend();
     }
     assert!(rig.backends.seen("/blocked").is_empty());
-    assert_eq!(rig.control(&["unblock", "user:mallory"]).await.code, Some(1));
+    assert!(rig.control(&["unblock", "user:mallory"]).await.success().says("there is no rule"));
 }
 
 #[tokio::test]

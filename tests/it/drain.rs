@@ -1,5 +1,7 @@
 //! Taking a backend out for maintenance, and the control socket that it is done through.
 
+mod operating;
+
 use crate::support::*;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -155,7 +157,7 @@ async fn a_drain_counts_a_tunnel_from_two_handovers_ago() {
     rig.control(&["handover"]).await.success();
     // Time for the process in the middle to find that it has no streams.
     pause(500).await;
-    let outcome = rig.control(&["drain", &rig.name_of(0), "--timeout", "1s"]).await;
+    let outcome = rig.control(&["drain", &rig.name_of(0), "--force", "--timeout", "1s"]).await;
     assert!(outcome.code == Some(1) && outcome.says("alice"), "{outcome:#?}");
     tunnel.assert_echoes().await;
     drop(tunnel);
@@ -170,7 +172,7 @@ async fn an_old_process_that_does_not_answer_is_not_taken_for_empty() {
     rig.control(&["handover"]).await.success();
     rig.control(&["handover"]).await.success();
     kill_process(old, Signal::STOP).unwrap();
-    let outcome = rig.control(&["drain", &rig.name_of(0), "--wait"]).await;
+    let outcome = rig.control(&["drain", &rig.name_of(0), "--force", "--wait"]).await;
     kill_process(old, Signal::CONT).unwrap();
     assert!(outcome.code == Some(1) && outcome.says("does not answer"), "{outcome:#?}");
     assert!(rig.control(&["drain", &rig.name_of(0)]).await.success().says("alice"));
@@ -191,7 +193,7 @@ async fn a_drain_finds_the_old_processs_tunnel_on_a_backend_that_a_reload_has_re
 async fn draining_the_only_backend_ends_its_watches_cleanly() {
     let rig = Rig::with(1).start().await;
     let (mut watch, _) = rig.watch(&rig.client().await, PODS).await;
-    rig.control(&["drain", &rig.name_of(0), "--timeout", "25s"]).await.success();
+    rig.control(&["drain", &rig.name_of(0), "--force", "--timeout", "25s"]).await.success();
     assert_eq!(watch.event().await, None);
 }
 

@@ -1,5 +1,8 @@
 //! How the process starts in awkward places, and how it stops.
 
+mod restart;
+mod switching;
+
 use crate::support::exec::{assert_exec_echoes, echoing_exec, spdy_frames};
 use crate::support::*;
 use rustix::process::Signal;
@@ -46,27 +49,45 @@ async fn a_standby_starts_with_a_warning_on_an_address_that_it_does_not_hold_yet
 }
 
 #[tokio::test]
-async fn sigterm_fails_readyz_first_and_keeps_serving_for_the_delay() {
-    let rig = Rig::with(1).set("timeouts.shutdown_delay", "1m").start().await;
+async fn sigterm_fails_each_health_check_at_once_and_keeps_serving_for_the_delay() {
+    let rig =
+        Rig::with(1).set("timeouts.shutdown_delay", "1m").set("admin.live_paths", ["/nginx-health"]).start().await;
     rig.signal(Signal::TERM);
     until("/readyz to fail", async || rig.admin("/readyz").await.0 == 503).await;
-    assert_eq!(rig.admin("/livez").await.0, 200);
+    for path in ["/livez", "/healthz", "/nginx-health"] {
+        assert_eq!(rig.admin(path).await, (503, "shutting down\n".into()), "{path}");
+    }
     rig.client().await.get("/api").await.backend();
 }
 
 #[tokio::test]
-async fn livez_and_its_aliases_fail_once_the_ports_close_while_streams_still_finish() {
-    for signal in [Signal::TERM, Signal::INT] {
-        let plan = Rig::with(1).set("timeouts.shutdown_delay", "100ms").set("timeouts.shutdown", "10m");
-        let rig = plan.set("admin.live_paths", ["/nginx-health"]).start().await;
-        let mut tunnel = rig.dial().tunnel("/echo").await;
+async fn a_stop_serves_on_until_the_streams_from_before_it_have_ended_and_waits_for_no_other() {
+    for (signal, plan) in [(Signal::TERM, Rig::with(1)), (Signal::INT, Rig::with(1).passthrough())] {
+        let rig = plan.set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "10m").start().await;
+        let mut earlier = rig.dial().tunnel("/echo").await;
         rig.signal(signal);
-        until("the port to close", async || tokio::net::TcpStream::connect(rig.address("api")).await.is_err()).await;
-        for path in ["/livez", "/healthz", "/nginx-health"] {
-            assert_eq!(rig.admin(path).await, (503, "shutting down\n".into()), "{path}");
-        }
-        tunnel.assert_echoes().await;
+        rig.logged(&["stopping"]).await;
+        pause(1000).await;
+        earlier.assert_echoes().await;
+        let mut later = rig.dial().tunnel("/echo").await;
+        later.assert_echoes().await;
+        drop(earlier);
+        assert_eq!(rig.exited().await, 0);
     }
+}
+
+#[tokio::test]
+async fn a_stop_serves_on_while_an_earlier_process_has_streams() {
+    let rig = Rig::with(1).set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "10m").start().await;
+    let tunnel = rig.dial().tunnel("/echo").await;
+    let new = rig.control(&["handover"]).await.success().stdout;
+    until("the successor's log", async || new.contains(&rig.pid().to_string())).await;
+    rig.signal(Signal::TERM);
+    rig.logged(&["stopping"]).await;
+    pause(1000).await;
+    rig.client().await;
+    drop(tunnel);
+    until("both to stop", async || rig.records(&[r#""message":"stopped""#]).len() == 2).await;
 }
 
 #[tokio::test]
@@ -82,7 +103,7 @@ async fn livez_passes_through_a_handover_also_for_a_check_that_the_old_process_a
 }
 
 #[tokio::test]
-async fn sigterm_sends_goaway_ends_watches_between_events_and_finishes_requests() {
+async fn sigterm_finishes_requests_and_then_sends_goaway_and_ends_watches_between_events() {
     let rig = Rig::with(1).set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "10m").start().await;
     let (client, idle) = (rig.client().await, rig.dial().h1().await);
     idle.get("/api").await.backend();
@@ -96,14 +117,15 @@ async fn sigterm_sends_goaway_ends_watches_between_events_and_finishes_requests(
     let (answer, ()) = tokio::join!(client.send(Call::post("/api/v1/pods", "pod").hold()), async {
         let mut in_flight = rig.backends.held().await;
         rig.signal(Signal::TERM);
-        const GOAWAY: u8 = 7;
-        while raw.h2_frame().await.0 != GOAWAY {}
-        drop(raw);
-        assert_eq!(watch.event().await, None);
-        until("new connections to be refused", async || rig.dial().try_http(Http::H2).await.is_err()).await;
+        rig.logged(&["stopping"]).await;
+        pause(1000).await;
         in_flight.reply(Reply::with(201, &[], "created"));
     });
     assert_eq!(answer.text(), "created");
+    const GOAWAY: u8 = 7;
+    while raw.h2_frame().await.0 != GOAWAY {}
+    drop(raw);
+    assert_eq!(watch.event().await, None);
     assert_eq!(rig.exited().await, 0);
     assert!(!rig.files.path("apilb.sock").exists());
 }

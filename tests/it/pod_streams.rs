@@ -54,7 +54,7 @@ async fn a_stream_is_listed_filtered_and_closed_with_the_reason() {
     assert_exec_echoes(&mut other, "untouched").await;
     assert_eq!(listed(&rig, &[]).await.len(), 1);
     let again = rig.control(&["close", &id]).await;
-    assert!(again.code == Some(1) && again.says("apilb streams"));
+    assert!(again.code == Some(0) && again.says("apilb streams"));
     assert_eq!(rig.logged(&["stream ended", &id]).await["end"], "closed");
 }
 
@@ -158,9 +158,9 @@ async fn an_exec_that_is_evicted_at_a_limit_fails_with_the_reason() {
 async fn a_drain_names_the_pods_that_it_waits_for_and_closes_them_only_if_asked() {
     let rig = Rig::with(1).start().await;
     let (mut client, _backend, _) = shell(&rig, "").await;
-    let waited = rig.control(&["drain", &rig.name_of(0), "--timeout", "1ms"]).await;
+    let waited = rig.control(&["drain", &rig.name_of(0), "--force", "--timeout", "1ms"]).await;
     assert!(waited.code == Some(1) && waited.says("pod shop/db, of user:alice"));
     assert_eq!(listed(&rig, &[]).await.len(), 1);
-    rig.control(&["drain", &rig.name_of(0), "--timeout", "1ms", "--close"]).await.success();
+    rig.control(&["drain", &rig.name_of(0), "--force", "--timeout", "1ms", "--close"]).await.success();
     assert_told(&mut client, "operator closed").await;
 }

@@ -72,7 +72,7 @@ async fn a_backend_that_is_only_respelt_stays_drained() {
     let Some(plan) = with_hosts(Rig::with(1), "127.0.0.1 localhost\n") else { return };
     let name = format!("localhost:{}", plan.backends[0].address.port());
     let mut rig = plan.set("pools.api.backends", [&*name]).start().await;
-    rig.control(&["drain", &format!("api/{name}")]).await.success();
+    rig.control(&["drain", &format!("api/{name}"), "--force"]).await.success();
     rig.settings.set("pools.api.backends", [rig.backends[0].address.to_string()]);
     rig.reload().await.success();
     let client = rig.dial().token("token-a").h2().await;
@@ -89,7 +89,7 @@ async fn undraining_one_address_of_a_name_leaves_the_other_drained() {
     let plan = plan.set("pools.api.backends", [format!("api.test:{port}")]);
     let Some(plan) = with_hosts(plan, "127.0.0.1 api.test\n127.0.0.2 api.test\n") else { return };
     let rig = plan.start().await;
-    rig.control(&["drain", &format!("api/api.test:{port}")]).await.success();
+    rig.control(&["drain", &format!("api/api.test:{port}"), "--force"]).await.success();
     rig.control(&["undrain", &rig.name_of(1)]).await.success();
     assert_eq!(rig.spread(&rig.client().await, 6).await, [0, 6]);
     rig.control(&["undrain", &format!("api/api.test:{port}")]).await.success();

@@ -54,3 +54,24 @@ async fn a_command_gives_up_on_a_configuration_file_that_hangs() {
         assert!(outcome.code == Some(2) && outcome.says("apilb.toml") && outcome.says("no answer"), "{outcome:#?}");
     }
 }
+
+#[tokio::test]
+async fn an_access_log_whose_reader_is_away_loses_lines_until_that_is_back() {
+    use rustix::fs::{OFlags, open};
+    use std::io::Read;
+    let plan = Rig::with(1).set("log.access", "access.log");
+    make_pipe(&plan.files, "access.log");
+    let rig = plan.start().await;
+    rig.reload().await.success();
+    let client = rig.client().await;
+    rig.logged(&["cannot write the access log", "no program reads"]).await;
+
+    let reader = open(rig.files.path("access.log"), OFlags::RDONLY | OFlags::NONBLOCK, Mode::empty()).unwrap();
+    let (mut reader, mut text) = (std::fs::File::from(reader), String::new());
+    client.get("/api/v1/leases").await.backend();
+    until("the line", async || {
+        let _ = reader.read_to_string(&mut text);
+        text.contains("leases")
+    })
+    .await;
+}

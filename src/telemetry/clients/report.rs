@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::usage::{OpenCounts, Traffic};
+use super::usage::{OpenCounts, Traffic, open_weight};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct TopReport {
@@ -43,6 +43,24 @@ pub(crate) struct TrafficReport {
 }
 
 impl TopReport {
+    /// Adds another instance's, in which the same clients may have other connections.
+    pub(crate) fn plus(mut self, other: Self) -> Self {
+        self.total.add(&other.total);
+        for client in other.clients {
+            match self.clients.iter_mut().find(|known| known.who == client.who) {
+                Some(known) => {
+                    known.load.add(&client.load);
+                    // The same addresses may reach both, so this is the least that there are.
+                    let is_elsewhere = known.last_address != client.last_address;
+                    known.addresses = known.addresses.max(client.addresses).max(1 + u64::from(is_elsewhere));
+                }
+                None => self.clients.push(client),
+            }
+        }
+        self.clients.sort_by(|a, b| b.load.weight().total_cmp(&a.load.weight()));
+        self
+    }
+
     /// Leaves only the clients that go by an address with their names.
     pub(crate) fn hide_users(&mut self) {
         for client in &mut self.clients {
@@ -52,6 +70,29 @@ impl TopReport {
 }
 
 impl TrafficReport {
+    fn add(&mut self, other: &Self) {
+        let ((mut rates, open), (more_rates, more_open)) = (self.parts(), other.parts());
+        rates.add(&more_rates, 1.0);
+        *self = Self::new(&rates, std::array::from_fn(|kind| open[kind].saturating_add(more_open[kind])));
+    }
+
+    fn weight(&self) -> f64 {
+        let (rates, open) = self.parts();
+        rates.weight() + open_weight(&open)
+    }
+
+    fn parts(&self) -> (Traffic, OpenCounts) {
+        let rates = Traffic {
+            requests: self.requests_per_second,
+            connections: self.connections_per_second,
+            bytes: self.bytes_per_second,
+            backend_seconds: self.backend_seconds_per_second,
+            waiting_seconds: self.waiting_seconds_per_second,
+            throttled: self.throttled_per_second,
+        };
+        (rates, [self.watches, self.tunnels, self.streams, self.connections])
+    }
+
     pub(super) fn new(rates: &Traffic, [watches, tunnels, streams, connections]: OpenCounts) -> Self {
         let rounded = |rate: f64| (rate * 1000.0).round() / 1000.0;
         Self {

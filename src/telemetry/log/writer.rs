@@ -1,17 +1,18 @@
 //! A thread that writes log lines, and its bounded queue. A line that cannot be queued or written is dropped and counted.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::file::LogFile;
 use crate::net::Guarded;
 use crate::telemetry::throttle::Throttle;
 
 const MAX_QUEUED_BYTES: usize = 8 << 20;
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Short, since the ports stay closed until a process that is stopping has exited.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(150);
 
 /// The process's log, and the access log unless that has a file.
 pub(crate) static STDERR: LogWriter = LogWriter::new("log");
@@ -37,7 +38,7 @@ struct LogOutage {
 
 enum WriteJob {
     /// Without a file, to standard error.
-    Line(Vec<u8>, Option<Arc<File>>),
+    Line(Vec<u8>, Option<Arc<LogFile>>),
     Flush(Sender<()>),
 }
 
@@ -53,7 +54,7 @@ impl LogWriter {
         }
     }
 
-    pub(crate) fn queue(&'static self, line: Vec<u8>, file: Option<Arc<File>>) {
+    pub(crate) fn queue(&'static self, line: Vec<u8>, file: Option<Arc<LogFile>>) {
         let jobs = self.jobs.get_or_init(|| {
             let (sender, jobs) = channel();
             // Without the thread, sending fails and lines are counted as dropped.
@@ -96,7 +97,7 @@ impl LogWriter {
                 }
             };
             let written = match &file {
-                Some(file) => write_line(&**file, &line, &mut is_mid_line),
+                Some(file) => file.get().and_then(|file| write_line(file, &line, &mut is_mid_line)),
                 None => write_line(io::stderr(), &line, &mut is_mid_line),
             };
             let has_caught_up = self.queued_bytes.fetch_sub(line.len(), Relaxed) == line.len();
@@ -112,7 +113,7 @@ impl LogWriter {
         self.dropped.fetch_add(1, Relaxed);
         // Trouble with standard error can be told only afterwards: a warning now would be one more line to drop.
         if is_for_file && let Some(count) = self.warnings.due() {
-            let fix = "make room on the disk of log.access, or give it another path and reload";
+            let fix = "make room on the disk of log.access, start its reader if it is a pipe, or give it another path and reload";
             tracing::warn!(error = cause, count, fix, "cannot write the access log; its lines are being lost");
         }
         let mut outage = self.outage.lock();

@@ -1,13 +1,15 @@
-//! Drains a backend, and says what is still open on it.
+//! The answer to `drain` and `undrain`: it carries them out, and says what is open on the backend and whether that is ready.
 
 use std::collections::BTreeMap;
 
 use tokio::time::timeout;
 
 use super::control::{BackendUsage, ClientUsage, ControlRequest, LINE_TIMEOUT};
+use super::drains::Drains;
 use super::process::Process;
+use super::status::{BackendReport, PoolReport};
 use crate::config::HostPort;
-use crate::upstream::{Pool, WorkKind};
+use crate::upstream::{BackendState, Pool, WorkKind};
 
 const MAX_LISTED_CLIENTS: usize = 10;
 
@@ -20,18 +22,25 @@ pub(super) async fn ask_backend(
     pool: String,
     backend: String,
     drained: Option<bool>,
+    force: bool,
 ) -> Result<BackendLookup, String> {
     let names = || process.pools().iter().map(|pool| pool.name.to_string()).collect::<Vec<_>>().join(", ");
     let target = backend.parse().map_err(|error| format!("{backend:?} is no address: {error}"))?;
     let found = process.pool(&pool).ok_or_else(|| format!("there is no pool {pool:?}; the pools are: {}", names()));
     let pool_ready = found.as_ref().is_ok_and(|pool| pool.has_backend_in_service());
-    let ours = found.and_then(|pool| usage(&pool, &target, drained));
+    if let (Ok(pool), Some(true), false) = (&found, drained, force) {
+        refuse_outage(pool, &target)?;
+    }
+    let ours = found.and_then(|pool| usage(&process.drains, &pool, &target, drained));
     let mut predecessor = process.predecessor.lock().await;
     let Some(conn) = &mut *predecessor else { return Ok(ours) };
     let silent = "an earlier apilb process, which may still have streams on this backend, does not answer\n\
         fix: run the command again, or end that process";
-    let theirs =
-        timeout(LINE_TIMEOUT, conn.ask::<BackendUsage>(&ControlRequest::Backend { pool, backend, drained })).await;
+    let theirs = timeout(
+        LINE_TIMEOUT,
+        conn.ask::<BackendUsage>(&ControlRequest::Backend { pool, backend, drained, force: true }),
+    )
+    .await;
     Ok(match (ours, theirs.map_err(|_| silent)??) {
         (ours, None) => ours,
         // A reload has removed the backend here, and the earlier process sees no reloads.
@@ -45,15 +54,40 @@ pub(super) async fn ask_backend(
     })
 }
 
-fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup {
+/// Refuses a drain that would leave the pool's clients, or those with certificates, with no backend.
+fn refuse_outage(pool: &Pool, target: &HostPort) -> Result<(), String> {
+    let named: Vec<_> = pool.named(target).iter().map(|backend| backend.address).collect();
+    let (going, staying): (Vec<_>, Vec<_>) =
+        PoolReport::of(pool).backends.into_iter().partition(|backend| named.contains(&backend.address));
+    type Test = fn(&BackendReport) -> bool;
+    let needs: [(&str, Test); _] = [
+        ("is ready", |backend| backend.state == BackendState::Ready),
+        ("is ready for client certificates", |backend| {
+            backend.state == BackendState::Ready && backend.front_proxy_error.is_none()
+        }),
+        ("is not drained", |backend| !backend.drained),
+    ];
+    match needs.into_iter().find(|(_, test)| going.iter().any(test) && !staying.iter().any(test)) {
+        Some((what, _)) => Err(format!(
+            "{target} is the last backend of pool {} that {what}\nfix: bring another into service first, or add --force",
+            pool.name
+        )),
+        None => Ok(()),
+    }
+}
+
+fn usage(drains: &Drains, pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup {
     let backends = pool.named(target);
     if backends.is_empty() && !pool.unresolved().contains(target) && !pool.drained().contains(target) {
         let known: Vec<_> = pool.backends().iter().map(|backend| backend.address.to_string()).collect();
         return Err(format!("pool {:?} has no backend {target}; its backends are: {}", pool.name, known.join(", ")));
     }
-    if let Some(drained) = drained {
-        pool.set_drained(target, drained);
-    }
+    let changed = drained.is_some_and(|drained| drains.set(pool, target, drained));
+    let unready = backends.iter().find(|backend| backend.probed() != BackendState::Ready);
+    let not_ready = match unready.map(|backend| backend.status()) {
+        Some(status) => Some(format!("{} ({})", status.probed.as_str(), status.reason)),
+        None => backends.is_empty().then(|| "without an address".to_owned()),
+    };
     let mut counts = BTreeMap::<_, usize>::new();
     let mut pod_streams = Vec::new();
     for stream in backends.iter().flat_map(|backend| backend.streams()) {
@@ -78,5 +112,8 @@ fn usage(pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup
         holders,
         pod_streams,
         pool_ready: pool.has_backend_in_service(),
+        not_ready,
+        changed,
+        warnings: Vec::new(),
     })
 }
