@@ -117,3 +117,20 @@ tests:
         eval_time: 1m
         exp_samples:
           - { labels: '{alertname="ApilbCrlOverdue", instance="a"}', value: 1 }
+
+  - name: one panic and one lost line, and counters that only a handover reset
+    interval: 1m
+    input_series:
+      - { series: 'apilb_panics_total{instance="a"}', values: 0x4 1x30 }
+      - { series: 'apilb_log_lines_dropped_total{instance="a"}', values: 0x4 1x30 }
+      - { series: 'apilb_panics_total{instance="b"}', values: 3x4 0x30 }
+      - { series: 'apilb_log_lines_dropped_total{instance="b"}', values: 900x4 0x30 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - { labels: '{alertname="ApilbPanics", instance="a"}', value: 1 }
+          - { labels: '{alertname="ApilbLogLinesDropped", instance="a"}', value: 1 }
+      - expr: *firing
+        eval_time: 25m
+        exp_samples: []

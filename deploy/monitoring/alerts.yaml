@@ -91,6 +91,20 @@ groups:
           summary: "apilb on {{ $labels.instance }} refuses connections at its limit of {{ $labels.limit }}."
           description: "Raise that limit, or add instances."
 
+      - alert: ApilbPanics
+        expr: increase(apilb_panics_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "apilb on {{ $labels.instance }} has panicked, which ended a connection or a request."
+          description: "That is a bug. Its log has the message and the place; please report it."
+
+      - alert: ApilbLogLinesDropped
+        expr: increase(apilb_log_lines_dropped_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "apilb on {{ $labels.instance }} is losing log lines, so its logs have gaps."
+          description: "The disk or the journal is full or slow. apilb status names an access log that cannot be written."
+
       - alert: ApilbReloadRefused
         expr: apilb_reload_failed == 1
         for: 5m
