@@ -109,7 +109,11 @@ fn admits(listener: &Value, client: IpAddr, name: &str) -> bool {
         Some(networks.any(|network| network.as_str().unwrap().parse::<IpNet>().unwrap().contains(&client)))
     };
     let mut routes = listener.get("routes").and_then(Value::as_array).into_iter().flatten();
-    let route = routes.find(|route| route["names"].as_array().unwrap().contains(&name.into())).unwrap_or(listener);
+    let route = routes.find(|route| route["names"].as_array().unwrap().contains(&name.into()));
+    if route.is_none() && listener.get("strict_sni").is_some() {
+        return false;
+    }
+    let route = route.unwrap_or(listener);
     let allowed = has(route, "allow").or(has(listener, "allow")).unwrap_or(true);
     allowed && has(route, "deny") != Some(true) && has(listener, "deny") != Some(true)
 }
@@ -144,10 +148,8 @@ proptest! {
             let first = |phase: &str| rules.iter().find(|rule| rule.phase == phase && rule.matches(client, name));
             ["connection", "session", "content"].iter().all(|phase| first(phase).is_none_or(|rule| rule.accepts))
         };
-        // The one thing that apilb cannot say: some names are open, and every other is closed to everybody.
-        let is_open = |name: &str| clients.iter().any(|client| admitted(*client, name));
-        prop_assert_eq!(stopped, !is_open(NAMES[2]) && NAMES.into_iter().any(is_open));
-        for name in NAMES.into_iter().filter(|name| !stopped || is_open(name)) {
+        prop_assert!(!stopped);
+        for name in NAMES {
             for client in &clients {
                 prop_assert_eq!(admits(&listener, *client, name), admitted(*client, name), "{} for {}", client, name);
             }

@@ -168,6 +168,7 @@ pub(crate) mod texts {
         "the user was not simply the certificate's CN; under apilb it is, for every certificate of `client_ca`";
     pub(crate) const OTHER_GROUPS: &str =
         "the groups were not simply the certificate's O; under apilb they are, `system:masters` included";
+    pub(crate) const EVERY_GROUP: &str = "this passed on one O of a certificate; apilb passes on each, as the apiserver reads them, `system:masters` included";
     pub(crate) const PROBE_HEADERS: &str =
         "apilb's probes send no headers of yours; for a token, set `health.token_file`";
     pub(crate) const NOT_TLS_ON_BOTH_SIDES: &str = "it has TLS on one side only, which apilb does not do";

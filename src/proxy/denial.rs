@@ -110,7 +110,7 @@ impl Denial {
 impl fmt::Display for Denial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Address => f.write_str("allow and deny do not admit this client's address"),
+            Self::Address => f.write_str("allow and deny do not admit this client's address, or strict_sni its name"),
             Self::NoProxyHeader => {
                 f.write_str("this listener requires a PROXY header from a peer in proxy_protocol_from")
             }

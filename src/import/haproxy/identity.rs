@@ -35,6 +35,8 @@ pub(crate) fn take_rules(sections: [&ProxySection; 2], at: &Directive, notes: &m
                 notes.add(NoteKind::Restriction, line, texts::OTHER_USER);
             } else if header == GROUP && !(always && is_group) {
                 notes.add(NoteKind::Restriction, line, texts::OTHER_GROUPS);
+            } else if header == GROUP {
+                notes.add(NoteKind::Changed, line, texts::EVERY_GROUP);
             }
             groups |= header == GROUP;
         }

@@ -233,8 +233,12 @@ fn identity(scope: &Scope, pool: &mut PlannedPool, cx: &mut NginxImport) -> Resu
         for user in called("x-remote-user").filter(|user| !is_attribute(scope, user.arg(1), "CN")) {
             cx.notes.add(NoteKind::Restriction, user, texts::OTHER_USER);
         }
-        for group in called("x-remote-group").filter(|group| !is_attribute(scope, group.arg(1), "O")) {
-            cx.notes.add(NoteKind::Restriction, group, texts::OTHER_GROUPS);
+        for group in called("x-remote-group") {
+            if is_attribute(scope, group.arg(1), "O") {
+                cx.notes.add(NoteKind::Changed, group, texts::EVERY_GROUP);
+            } else {
+                cx.notes.add(NoteKind::Restriction, group, texts::OTHER_GROUPS);
+            }
         }
         if called("x-remote-group").next().is_none() {
             cx.notes.add(NoteKind::Restriction, cert, texts::OTHER_GROUPS);
