@@ -1,7 +1,7 @@
 //! YAML as kubectl reads it: JSON is YAML too, `yes` is true, merge keys apply, and the last of a repeated key wins.
 
 use serde::de::DeserializeOwned;
-use serde_saphyr::options::DuplicateKeyPolicy;
+use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 use serde_saphyr::{UserMessageFormatter, budget, options};
 
 /// Each document that is not empty. An error has its line and column, and quotes no value, which may be a token or a key.
@@ -11,6 +11,8 @@ pub(crate) fn documents<T: DeserializeOwned>(text: &str) -> impl Iterator<Item =
         budget: budget! { enforce_alias_anchor_ratio: false },
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         bom_inside_document_as_content: true,
+        // A commit such as 12e4567 is text to Go, and too large a number here.
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         null_as_string: true,
         with_snippet: false,
     };

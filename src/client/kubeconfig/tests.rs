@@ -62,7 +62,7 @@ fn another_server_drops_the_tls_name_as_in_kubectl() {
 #[test]
 fn files_load_however_they_were_saved() {
     let json = format!("{:#}", crate::yaml::documents::<serde_json::Value>(SAMPLE).next().unwrap().unwrap());
-    let forms: [Vec<u8>; 10] = [
+    let forms: [Vec<u8>; 11] = [
         format!("\u{feff}{SAMPLE}").into(),
         format!("\u{feff}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         SAMPLE.replace('\n', "\r\n").into(),
@@ -70,6 +70,7 @@ fn files_load_however_they_were_saved() {
         format!("x: &x {{namespace: dev}}\n{}", SAMPLE.replace("namespace: dev", "<<: *x")).into(),
         json.replace("  ", "\t").into(),
         json.replace('/', "\\/").replace("{}", r#"{"note":"\ud83d\ude00"}"#).into(),
+        SAMPLE.replace("yes", "on, extensions: [{name: a, extension: {commit: 12e4567}}]").into(),
         SAMPLE.replace("namespace: dev", "namespace: old, namespace: dev").into(),
         SAMPLE.replace("yes", "null").replace("args: null", "args: [1, no], env: [{name: A, value: }]").into(),
         format!("x: &x {{a: b}}\ny: [{}]\n{SAMPLE}", "*x, ".repeat(1000)).into(),
