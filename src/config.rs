@@ -67,6 +67,13 @@ impl Config {
         Self::parse(&document::read(path)?, path)
     }
 
+    /// Loads a copy of a file that belongs in `folder`, where its relative paths start.
+    pub fn load_copy(path: &Path, folder: &Path) -> Result<Self, Errors> {
+        let mut document = Document::new(&document::read(path)?, Some(path))?;
+        document.folder = folder.to_owned();
+        read::config(document)
+    }
+
     /// Reads the files that `text` names, relative to the folder of `path`.
     pub fn parse(text: &str, path: &Path) -> Result<Self, Errors> {
         read::config(Document::new(text, Some(path))?)

@@ -6,6 +6,7 @@ mod report;
 use std::path::PathBuf;
 
 use super::{Exit, load_config, output};
+use crate::config::Config;
 use report::CheckReport;
 
 #[derive(clap::Args)]
@@ -13,6 +14,9 @@ pub(crate) struct CheckArgs {
     /// The configuration file [default: /etc/apilb/apilb.toml]
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The folder that the file belongs in, where its relative paths start, if it is a copy that lies elsewhere
+    #[arg(long, value_name = "DIR", requires = "config")]
+    base_dir: Option<PathBuf>,
     /// Also connect to each backend: is it verified and ready, and does it accept our front-proxy identity?
     #[arg(long)]
     live: bool,
@@ -22,7 +26,10 @@ pub(crate) struct CheckArgs {
 }
 
 pub(crate) fn run(args: CheckArgs) -> Exit {
-    let (path, loaded) = load_config(args.config);
+    let (path, loaded) = match (args.config, args.base_dir) {
+        (Some(copy), Some(folder)) => (copy.clone(), Config::load_copy(&copy, &folder)),
+        (path, _) => load_config(path),
+    };
     let report = match loaded {
         Ok(config) if args.live => {
             match tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default()) {

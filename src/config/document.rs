@@ -26,6 +26,8 @@ pub(crate) struct Document {
     pub text: String,
     /// `None` for text that was made from flags.
     pub path: Option<PathBuf>,
+    /// Where relative paths start: the file's own folder, unless the file is a copy.
+    pub folder: PathBuf,
     errors: RefCell<Vec<Diagnostic>>,
     warnings: RefCell<Vec<Diagnostic>>,
     /// For each misspelt key, by its offset in the text, the key that was meant.
@@ -45,6 +47,7 @@ impl Document {
         Ok(Self {
             text: text.replace("\r\n", "\n").replace('\r', "\n"),
             path: path.map(Path::to_owned),
+            folder: path.and_then(Path::parent).unwrap_or(Path::new("")).to_owned(),
             errors: RefCell::default(),
             warnings: RefCell::default(),
             corrections: RefCell::default(),
@@ -85,7 +88,7 @@ impl Document {
 
     /// Makes a path from the file absolute, leaving symbolic links as they are.
     pub(crate) fn resolve(&self, path: &str) -> PathBuf {
-        let joined = self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path);
+        let joined = self.folder.join(path);
         std::path::absolute(&joined).unwrap_or(joined)
     }
 

@@ -147,3 +147,16 @@ async fn live_warns_of_a_listeners_address_that_its_certificate_lacks() {
     plan.files.write_pair("vip", &Spec::server(&["127.0.0.2"]).issue());
     assert!(!check(&plan, &["--live"]).await.success().says("warning"));
 }
+
+#[tokio::test]
+async fn a_copy_that_lies_elsewhere_is_checked_with_the_files_of_its_own_folder() {
+    let plan = Rig::with(1);
+    let check = async |text: String, flags: &[&str]| {
+        plan.files.write("staged/source", text);
+        plan.files.apilb(&[&["check", "--config", "staged/source"], flags].concat()).await
+    };
+    assert_eq!(check(plan.settings.text(), &[]).await.code, Some(2));
+    check(plan.settings.text(), &["--base-dir", "."]).await.success();
+    let broken = check(format!("wrokers = 1\n{}", plan.settings.text()), &["--base-dir", "."]).await;
+    assert!(broken.code == Some(2) && broken.says("staged/source:1"), "{broken:#?}");
+}

@@ -54,6 +54,9 @@ fn each_example_is_valid_and_draws_no_warning() {
     for example in examples {
         let text = std::fs::read_to_string(&example).unwrap().replace("# ca =", "ca =");
         let text = text.replace("/etc/kubernetes/pki/", "").replace("/etc/apilb/", "").replace("etcd/", "");
+        let text =
+            text.replace("/var/lib/rancher/rke2/server/tls/", "").replace("server-ca", "ca").replace("client-ca", "ca");
+        let text = text.replace("serving-kube-", "").replace("client-auth-proxy", "front-proxy-client");
         let warnings = folder.valid(text).warnings;
         assert!(warnings.is_empty(), "{example:?}: {warnings:?}");
     }
