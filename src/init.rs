@@ -31,6 +31,7 @@ pub(crate) struct InitOptions {
     pub virtual_address: Option<IpAddr>,
     pub interface: Option<String>,
     pub force: bool,
+    pub dry_run: bool,
 }
 
 /// What went wrong, and the fix, as it is printed.

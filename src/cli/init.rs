@@ -30,6 +30,12 @@ pub(crate) struct InitArgs {
     /// Install it: the file, the keys and the role binding; check it live, and start or reload apilb
     #[arg(long)]
     write: bool,
+    /// Say what --write would change, and change nothing
+    #[arg(long, requires = "write")]
+    dry_run: bool,
+    /// Print the changes and the notes of --write as JSON
+    #[arg(long, requires = "write")]
+    json: bool,
     /// Replace files that were written or edited by hand, and keep each as NAME.bak
     #[arg(long, requires = "write")]
     force: bool,
@@ -77,20 +83,38 @@ async fn set_up(args: InitArgs) -> Result<(), (InitError, Exit)> {
         listen,
         backend,
         write,
+        dry_run,
+        json,
         force,
         keepalived,
         interface,
     } = args;
-    let options =
-        InitOptions { kubernetes_dir, listen, backends: backend, virtual_address: keepalived, interface, force };
+    let options = InitOptions {
+        kubernetes_dir,
+        listen,
+        backends: backend,
+        virtual_address: keepalived,
+        interface,
+        force,
+        dry_run,
+    };
     let mut setup = init::prepare(options).await.map_err(|error| (error, Exit::Usage))?;
     if write {
         let changes = init::install(&mut setup, check).await.map_err(|error| (error, Exit::Failed))?;
+        if json {
+            let report = serde_json::json!({"changed": !changes.is_empty(), "dry_run": dry_run, "changes": changes, "notes": setup.notes});
+            output(format_args!("{report:#}\n"));
+            return Ok(());
+        }
         changes.iter().for_each(|change| output(format_args!("{change}\n")));
         let listener = &setup.config.listeners[0];
         output(format_args!(
             "{}: {} on {}, to {}\n",
-            if changes.is_empty() { "nothing to change" } else { "set up" },
+            match (changes.is_empty(), dry_run) {
+                (true, _) => "nothing to change",
+                (false, true) => "would set up",
+                (false, false) => "set up",
+            },
             listener.default.mode,
             List(&listener.addresses),
             List(&setup.config.pools[0].backends.iter().map(|backend| &backend.address).collect::<Vec<_>>()),

@@ -54,7 +54,7 @@ pub(super) async fn connect(host: &KubeadmHost, backends: &[HostPort]) -> Result
 }
 
 /// Lets apilb read which identity headers the apiservers believe. False if it may already.
-pub(super) async fn bind_role(client: &KubeClient) -> Result<bool, InitError> {
+pub(super) async fn bind_role(client: &KubeClient, is_dry_run: bool) -> Result<bool, InitError> {
     let failed = |fault: Fault| InitError::new(format!("cannot make the role binding: {}", fault.message), fault.fix);
     let path = format!("{BINDINGS}/{BINDING}");
     let mut response = client.get(&path).await.map_err(failed)?;
@@ -66,7 +66,8 @@ pub(super) async fn bind_role(client: &KubeClient) -> Result<bool, InitError> {
             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": ROLE},
             "subjects": [{"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": USER}],
         });
-        let created = client.post(BINDINGS, binding.to_string()).await.map_err(failed)?;
+        let target = if is_dry_run { format!("{BINDINGS}?dryRun=All") } else { BINDINGS.to_owned() };
+        let created = client.post(&target, binding.to_string()).await.map_err(failed)?;
         // A conflict means that another host has just made it.
         if created.status != StatusCode::CONFLICT {
             return client.json::<Value>(&created).await.map(|_| true).map_err(failed);

@@ -3,12 +3,29 @@
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, symlink};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::text;
 
 /// As much as a certificate bundle may hold.
 pub(super) const MAX_BYTES: usize = 4 << 20;
+
+/// `path` with no `.`, `..` or spare slash, so that each way to spell it gives the same configuration. A symbolic link
+/// stays, since it may be pointed elsewhere later, unless `..` follows it.
+pub(super) fn absolute_and_clean(path: &Path) -> io::Result<PathBuf> {
+    let mut clean = PathBuf::new();
+    for part in std::path::absolute(path)?.components() {
+        if part != Component::ParentDir {
+            clean.push(part);
+            continue;
+        }
+        if clean.is_symlink() {
+            clean = clean.canonicalize()?;
+        }
+        clean.pop();
+    }
+    Ok(clean)
+}
 
 /// What is at a path.
 #[derive(Clone, PartialEq, Eq)]

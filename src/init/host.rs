@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::InitError;
+use super::{InitError, file};
 use crate::client::{ClusterFlags, ResolvedContext};
 use crate::config::HostPort;
 use crate::k8s::manifest::ApiserverManifest;
@@ -50,7 +50,7 @@ pub(super) struct KeyFilePair {
 
 impl KubeadmHost {
     pub(super) fn read(dir: &Path) -> Result<Self, InitError> {
-        let dir = std::path::absolute(dir).map_err(|error| InitError::of_file("find", dir, &error))?;
+        let dir = file::absolute_and_clean(dir).map_err(|error| InitError::of_file("find", dir, &error))?;
         let manifest = read_manifest(&dir.join(ApiserverManifest::PATH))?;
         let keys = ClusterKeys::find(&dir, &manifest)?;
         let is_worker = keys.is_none() && dir.join("kubelet.conf").exists();
@@ -72,8 +72,12 @@ impl KubeadmHost {
 impl ClusterKeys {
     fn find(dir: &Path, manifest: &ApiserverManifest) -> Result<Option<Self>, InitError> {
         // The manifest's paths are the host's, which `dir` may be a copy of.
-        let rebase =
-            |path: &str| Path::new(path).strip_prefix("/etc/kubernetes").map_or(path.into(), |rest| dir.join(rest));
+        let rebase = |path: &str| {
+            // The apiserver's container starts in its root folder.
+            let path = Path::new("/").join(path);
+            let path = path.strip_prefix("/etc/kubernetes").map(|rest| dir.join(rest)).unwrap_or(path);
+            file::absolute_and_clean(&path).unwrap_or(path)
+        };
         let file = |name: &str, flag: &str| KeyFile {
             name: name.into(),
             original: manifest.value(flag).map_or_else(|| dir.join("pki").join(name), rebase),

@@ -16,7 +16,7 @@ use crate::server::control::{self, ControlRequest};
 use crate::server::status::StatusReport;
 use crate::text;
 
-/// Returns what it changed, a line each, and adds to the setup's notes. `check` asks the backends, and returns warnings.
+/// Returns what it changed, or in a dry run would change, a line each, and adds to the setup's notes. `check` asks the backends, and returns warnings.
 pub(crate) async fn install(
     setup: &mut Setup,
     check: impl AsyncFn(&Config) -> Result<Vec<String>, InitError>,
@@ -24,7 +24,7 @@ pub(crate) async fn install(
     // From here on these signals wait for the step in progress, so that it too can be taken back.
     let signals = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
     let mut signals: Vec<_> = signals.into_iter().flatten().collect();
-    let mut journal = Journal::default();
+    let mut journal = Journal::new(setup.options.dry_run);
     let mut interrupted = async || {
         // The runtime takes in signals only while no task runs.
         tokio::task::yield_now().await;
@@ -44,7 +44,11 @@ pub(crate) async fn install(
             })?;
             interrupted().await?;
             journal.bind_role(client).await?;
-            setup.notes.splice(..0, check(&setup.config).await?);
+            let warnings = check(&setup.config).await?;
+            // Without the role binding, which a dry run leaves unmade, each backend draws a warning that a real run mends.
+            if !journal.is_dry_run || journal.changes.is_empty() {
+                setup.notes.splice(..0, warnings);
+            }
         }
         interrupted().await?;
         installer.apply(&mut journal, &mut setup.notes)?;
@@ -151,11 +155,13 @@ impl Installer {
             journal.start(KEYS_UNIT)?;
         }
         let changed = self.config.write(journal)?;
-        let config = Config::load(Path::new(DEFAULT_FILE))?;
+        // A dry run has written neither the file nor the copies that it names.
+        let loaded = Config::load(Path::new(DEFAULT_FILE));
+        let config = if journal.is_dry_run { loaded.ok() } else { Some(loaded?) };
         match &self.running {
-            Some(socket) if changed || !is_served(&config) => {
+            Some(socket) if changed || !config.as_ref().is_some_and(is_served) => {
                 journal.reload_proxy(socket, self.needs_handover.then_some(Path::new(DEFAULT_SOCKET)))?;
-                if !is_served(&config) {
+                if !journal.is_dry_run && !config.as_ref().is_some_and(is_served) {
                     let problem =
                         format!("the apilb at {} runs with another file than {DEFAULT_FILE}", socket.display());
                     return Err(InitError::new(problem, "stop it, and run this again"));

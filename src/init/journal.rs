@@ -1,5 +1,6 @@
 //! Makes changes to the host and the cluster, and remembers how to take each back.
 
+use std::fmt::Display;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ use crate::server::control::{self, ControlRequest};
 
 #[derive(Default)]
 pub(super) struct Journal {
+    /// It only records what it would change.
+    pub is_dry_run: bool,
     /// What was changed, a line each.
     pub changes: Vec<String>,
     undo: Vec<UndoStep>,
@@ -29,17 +32,32 @@ enum UndoStep {
 }
 
 impl Journal {
+    pub(super) fn new(is_dry_run: bool) -> Self {
+        Self { is_dry_run, ..Self::default() }
+    }
+
+    /// Records a change, given its verb in the present and the past, and returns whether to make it.
+    fn record(&mut self, [present, past]: [&str; 2], object: impl Display) -> bool {
+        self.changes.push(if self.is_dry_run {
+            format!("would {present} {object}")
+        } else {
+            format!("{past} {object}")
+        });
+        !self.is_dry_run
+    }
+
     pub(super) async fn bind_role(&mut self, client: KubeClient) -> Result<(), InitError> {
-        if cluster::bind_role(&client).await? {
+        if cluster::bind_role(&client, self.is_dry_run).await?
+            && self.record(["make", "made"], "the role binding kube-system/apilb")
+        {
             self.undo.push(UndoStep::Unbind(Box::new(client)));
-            self.changes.push("made the role binding kube-system/apilb".into());
         }
         Ok(())
     }
 
     /// Makes the folder if it is missing. Its parent must exist.
     pub(super) fn folder(&mut self, path: &Path, mode: u32, group: Option<u32>) -> Result<(), InitError> {
-        if path.is_dir() {
+        if path.is_dir() || self.is_dry_run {
             return Ok(());
         }
         let failed = |error| InitError::of_file("make", path, &error);
@@ -48,15 +66,18 @@ impl Journal {
         set_access(path, mode, group).map_err(failed)
     }
 
-    /// The same, and gives a folder that exists this mode and group.
+    /// Makes the folder if it is missing, and gives one that exists this mode and group.
     pub(super) fn own_folder(&mut self, path: &Path, mode: u32, group: Option<u32>) -> Result<(), InitError> {
-        self.folder(path, mode, group)?;
+        if !path.is_dir() {
+            return self.folder(path, mode, group);
+        }
         let failed = |error| InitError::of_file("change", path, &error);
         let old = path.metadata().map_err(failed)?;
-        if group.is_some_and(|group| group != old.gid()) {
+        if group.is_some_and(|group| group != old.gid())
+            && self.record(["give", "gave"], format_args!("{} to the service's group", path.display()))
+        {
             self.undo.push(UndoStep::RestoreAccess(path.into(), old.mode(), old.gid()));
             set_access(path, mode, group).map_err(failed)?;
-            self.changes.push(format!("gave {} to the service's group", path.display()));
         }
         Ok(())
     }
@@ -67,13 +88,17 @@ impl Journal {
         if old == *new {
             return Ok(false);
         }
-        new.write(path).map_err(|error| InitError::of_file("write", path, &error))?;
-        self.undo.push(UndoStep::Restore(path.into(), old));
-        self.changes.push(match new {
-            FileState::Absent => format!("removed {}", path.display()),
-            FileState::Link(target) => format!("linked {} to {}", path.display(), target.display()),
-            FileState::Regular { .. } => format!("wrote {}", path.display()),
-        });
+        let is_real = match new {
+            FileState::Absent => self.record(["remove", "removed"], path.display()),
+            FileState::Link(to) => {
+                self.record(["link", "linked"], format_args!("{} to {}", path.display(), to.display()))
+            }
+            FileState::Regular { .. } => self.record(["write", "wrote"], path.display()),
+        };
+        if is_real {
+            new.write(path).map_err(|error| InitError::of_file("write", path, &error))?;
+            self.undo.push(UndoStep::Restore(path.into(), old));
+        }
         Ok(true)
     }
 
@@ -93,29 +118,33 @@ impl Journal {
         unit: &'static str,
         [question, verb, opposite, done]: [&'static str; 4],
     ) -> Result<(), InitError> {
-        if !systemd::ask(question, unit) {
+        if !systemd::ask(question, unit) && self.record([verb, done], unit) {
             // Before the attempt, since systemd goes on restarting a unit that failed to start.
             self.undo.push(UndoStep::Systemctl(opposite, unit));
             systemd::systemctl(verb, unit).map_err(|error| systemd::start_failure(unit, &error))?;
-            self.changes.push(format!("{done} {unit}"));
         }
         Ok(())
     }
 
     pub(super) fn reload_unit(&mut self, unit: &'static str) -> Result<(), InitError> {
-        self.reloads.push(UndoStep::Systemctl("reload", unit));
-        systemd::systemctl("reload", unit).map_err(|error| systemd::start_failure(unit, &error))?;
-        self.changes.push(format!("reloaded {unit}"));
+        if self.record(["reload", "reloaded"], unit) {
+            self.reloads.push(UndoStep::Systemctl("reload", unit));
+            systemd::systemctl("reload", unit).map_err(|error| systemd::start_failure(unit, &error))?;
+        }
         Ok(())
     }
 
     /// Has apilb take its new file, by a reload or else by a handover to a process on the socket `successor`.
     pub(super) fn reload_proxy(&mut self, socket: &Path, successor: Option<&Path>) -> Result<(), InitError> {
         let request = || successor.map_or(ControlRequest::Reload, |_| ControlRequest::Handover { binary: None });
-        control::call::<serde_json::Value>(socket, &request()).map_err(|error| InitError::explained(&error))?;
-        self.reloads.push(UndoStep::Control(successor.unwrap_or(socket).into(), request()));
-        self.changes
-            .push(if successor.is_some() { "handed over to a new apilb process" } else { "reloaded apilb" }.into());
+        let is_real = match successor {
+            Some(_) => self.record(["hand", "handed"], "over to a new apilb process"),
+            None => self.record(["reload", "reloaded"], "apilb"),
+        };
+        if is_real {
+            control::call::<serde_json::Value>(socket, &request()).map_err(|error| InitError::explained(&error))?;
+            self.reloads.push(UndoStep::Control(successor.unwrap_or(socket).into(), request()));
+        }
         Ok(())
     }
 

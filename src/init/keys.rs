@@ -19,6 +19,9 @@ pub(super) const LINKS: &str = "/etc/apilb/originals";
 pub(super) const COPIES: &str = "/etc/apilb/pki";
 pub(super) const COPY_MODE: u32 = 0o640;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A copy must not outlive `kubeadm reset`, since the front-proxy key can assert any user. Five minutes leave time to
+/// move a key aside by hand and make a new one.
+const MAX_POLLS_MISSING: u32 = 300;
 
 pub(super) fn copy_of(name: &str) -> PathBuf {
     Path::new(COPIES).join(name)
@@ -41,12 +44,14 @@ struct KeyFollower<'a> {
     copies: &'a Path,
     /// By stem, at the last poll.
     seen: BTreeMap<PathBuf, Originals>,
+    /// By name, for how many polls in a row each original has been missing.
+    missing: BTreeMap<PathBuf, u32>,
     problems: Vec<String>,
 }
 
 impl<'a> KeyFollower<'a> {
     fn new(links: &'a Path, copies: &'a Path) -> Self {
-        Self { links, copies, seen: BTreeMap::new(), problems: Vec::new() }
+        Self { links, copies, seen: BTreeMap::new(), missing: BTreeMap::new(), problems: Vec::new() }
     }
 
     fn poll(&mut self) -> Vec<String> {
@@ -61,11 +66,31 @@ impl<'a> KeyFollower<'a> {
         // Half a bundle can be valid by itself, so files must be the same at two polls.
         for (_, originals) in now.iter().filter(|(stem, originals)| self.seen.get(*stem) == Some(originals)) {
             let copied = originals.clone().and_then(|files| self.copy(files, &mut lines));
-            problems.extend(copied.err().map(|problem| format!("{problem}; the last copy stays")));
+            problems.extend(copied.err().map(|problem| format!("{problem}; the last copy stays for now")));
         }
+        self.remove_orphans(&mut lines, &mut problems);
         lines.extend(problems.iter().filter(|new| !self.problems.contains(new)).map(|new| format!("warning: {new}")));
         (self.seen, self.problems) = (now, problems);
         lines
+    }
+
+    /// Removes each copy whose original has been gone for long. It is made again when the original is back.
+    fn remove_orphans(&mut self, lines: &mut Vec<String>, problems: &mut Vec<String>) {
+        let links = self.links.read_dir().into_iter().flatten().flatten();
+        let gone = links
+            .filter(|link| matches!(link.path().try_exists(), Ok(false)))
+            .map(|link| PathBuf::from(link.file_name()));
+        self.missing = gone
+            .map(|name| (name.clone(), self.missing.get(&name).map_or(1, |polls| polls.saturating_add(1))))
+            .collect();
+        for (name, _) in self.missing.iter().filter(|(_, polls)| **polls >= MAX_POLLS_MISSING) {
+            let copy = self.copies.join(name);
+            match std::fs::remove_file(&copy) {
+                Ok(()) => lines.push(format!("removed {}, since its original is gone", copy.display())),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => problems.push(format!("cannot remove {}: {error}", copy.display())),
+            }
+        }
     }
 
     fn read(&self) -> io::Result<BTreeMap<PathBuf, Originals>> {
@@ -158,5 +183,24 @@ mod tests {
         std::os::unix::fs::symlink("gone", originals.path().join("a.key")).unwrap();
         assert!([follower.poll(), follower.poll()].concat()[0].contains("cannot read gone"));
         assert_eq!(copied(), new);
+    }
+
+    #[test]
+    fn a_copy_is_removed_once_its_original_has_been_gone_for_long_and_comes_back_with_it() {
+        let [pki, links, copies] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+        let (original, copy) = (pki.path().join("a.key"), copies.path().join("a.key"));
+        std::os::unix::fs::symlink(&original, links.path().join("a.key")).unwrap();
+        let mut follower = KeyFollower::new(links.path(), copies.path());
+        let mut has_copy_after = |polls| {
+            (0..polls).for_each(|_| drop(follower.poll()));
+            copy.exists()
+        };
+        for _ in 0..2 {
+            fs::write(&original, "key").unwrap();
+            assert!(has_copy_after(2));
+            fs::remove_file(&original).unwrap();
+            assert!(has_copy_after(MAX_POLLS_MISSING - 1));
+            assert!(!has_copy_after(1));
+        }
     }
 }

@@ -48,6 +48,7 @@ impl Host {
                     _ if seen.path().ends_with("/pods") => return Some(Reply::json(200, &pods)),
                     _ if seen.path() == "/version" => return Some(Reply::json(200, &json!({"gitVersion": "v1.34.0"}))),
                     _ if !seen.path().contains("/rolebindings") => return None,
+                    "POST" if seen.target.ends_with("?dryRun=All") => return Some(Reply::json(201, &json!({}))),
                     "POST" => *binding = Some(binding_for("system:apilb")),
                     "DELETE" => return binding.take().map(|old| Reply::json(200, &old)),
                     _ => {}
@@ -279,5 +280,41 @@ async fn doctor_says_which_of_the_clusters_own_clients_go_round() {
     let outcome = doctor().await;
     for line in ["direct controller manager", "balanced scheduler", "unknown kubernetes Service", "A direct client"] {
         has(&outcome, line);
+    }
+}
+
+#[tokio::test]
+async fn a_dry_run_changes_nothing_and_names_what_the_real_run_then_changes() {
+    let Some(host) = Host::with_cluster() else { return };
+    let run = async |flags: &str| -> Value {
+        serde_json::from_str(&host.init(&format!("--write --json {flags}")).await.success().stdout).unwrap()
+    };
+    let before = host.state();
+    let planned = run("--dry-run").await;
+    assert!(before == host.state() && planned["changed"] == true, "{planned}");
+    let changes = ["would make the role binding kube-system/apilb", "would write /etc/apilb/apilb.toml"];
+    assert_eq!(planned["changes"], json!(changes));
+    assert_eq!(
+        run("").await["changes"],
+        json!(["made the role binding kube-system/apilb", "wrote /etc/apilb/apilb.toml"])
+    );
+    assert_eq!((&run("--dry-run").await["changed"], &run("").await["changed"]), (&json!(false), &json!(false)));
+
+    host.files.write(CONFIG, host.read(CONFIG) + "# mine\n");
+    host.assert_refuses("--write --dry-run", 1, "--force").await;
+    let edited = host.state();
+    assert!(host.init("--write --dry-run --force").await.success().says("would write /etc/apilb/apilb.toml.bak"));
+    assert!(edited == host.state());
+}
+
+#[tokio::test]
+async fn each_spelling_of_kubeadms_folder_gives_the_same_file() {
+    let Some(host) = Host::with_cluster() else { return };
+    std::os::unix::fs::symlink("kubernetes/pki", host.files.path("etc/keys")).unwrap();
+    host.init("--write").await.success();
+    let up = "../".repeat(host.files.path("").components().count());
+    for dir in ["/etc//kubernetes/", "/etc/./apilb/../kubernetes", "/etc/keys/..", &format!("{up}etc/kubernetes")] {
+        let again = host.init(&format!("--write --kubernetes-dir {dir}")).await.success();
+        assert!(again.stdout.starts_with("nothing to change"), "{dir}: {again:#?}");
     }
 }
