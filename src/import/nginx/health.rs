@@ -88,7 +88,7 @@ fn note_idle_rules(block: &Directive, notes: &mut Notes) {
 }
 
 /// What a location matches, in the form of `live_paths`. A regular expression must be `^/a`, `^/a$` or `^/(a|b)$`.
-fn paths(location: &Directive) -> Option<Vec<String>> {
+pub(crate) fn paths(location: &Directive) -> Option<Vec<String>> {
     let pattern = location.args.concat();
     if let Some(path) = pattern.strip_prefix('=') {
         return Some(vec![live_path(path, false)?]);

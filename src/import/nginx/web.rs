@@ -86,6 +86,22 @@ fn proxy<'a>(
                 cx.notes.add(NoteKind::Changed, other, texts::HEALTH_BEHIND_RULES);
             }
             live_paths.extend(paths);
+        } else if let (Some(pass), Some("/healthz" | "/livez" | "/readyz")) = (pass, path)
+            && let Some(paths) = health::paths(other).filter(|_| tls && !hides_api(other))
+        {
+            let text =
+                "this asked a backend's health; apilb answers 200 itself, and /readyz of [health_port] asks them";
+            cx.notes.add(NoteKind::Changed, other, text);
+            pass.take();
+            live_paths.extend(paths);
+        } else if let (Some(pass), Some(_)) = (pass, path) {
+            let kind = if hides_api(other) { NoteKind::Restriction } else { NoteKind::LeftOut };
+            cx.notes.add(
+                kind,
+                other,
+                "nginx sent these paths to the backends under another; apilb passes paths unchanged",
+            );
+            pass.take();
         } else if is_by_prefix && pass.is_some() {
             let text = "this path chose other backends, and apilb routes by name alone, so its clients would reach this \
                         pool with their credentials; give each cluster a name or a port of its own";

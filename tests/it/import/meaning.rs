@@ -65,6 +65,7 @@ async fn a_health_check_on_the_apis_own_port_still_passes() {
     for (tool, old) in [
         ("nginx", site("location = /lb-up { return 200 ok; }", "")),
         ("nginx", site("location /lb { access_log off; return 200; }", "")),
+        ("nginx", site("location = /lb-up { proxy_pass https://192.0.2.11:6443/readyz; }", "")),
         haproxy("monitor-uri /lb-up"),
         haproxy("http-request return status 200 if { path_beg /lb }"),
     ] {
