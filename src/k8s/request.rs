@@ -5,7 +5,6 @@ use std::ops::Range;
 use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::list::ListKey;
 use super::parameters::{flag, parameter, selects_name};
 use super::watch::WatchQuery;
 
@@ -76,8 +75,8 @@ pub struct RequestInfo {
     pub responder: Responder,
     /// Present where `class` is `Watch`.
     pub watch: Option<WatchQuery>,
-    /// Present for a list, and for a watch that starts with the current state, unless they are of a single object.
-    pub list: Option<ListKey>,
+    /// A list, or a watch that starts with the current state, unless it is of a single object.
+    pub is_list: bool,
     /// A read with `resourceVersion=0`, which an apiserver answers from its own cache however far that lags.
     is_cached_read: bool,
     /// Decoded, and cut off behind the subresource, since a proxied path can hold a secret.
@@ -142,20 +141,18 @@ impl RequestInfo {
         };
         let [group, resource, namespace] =
             [&parts.group, &parts.resource, &parts.namespace].map(|range| part(&path, range));
-        let watch = (class == Class::Watch).then(|| {
-            // Across namespaces, many objects can have one name.
-            let is_unique = !namespace.is_empty() || group.is_empty() && CLUSTER_SCOPED.contains(&resource);
-            WatchQuery { is_of_one_object: is_unique && (!is_collection || selects_name(uri)), ..WatchQuery::of(uri) }
-        });
-        let reads_all =
-            is_collection && (verb == Verb::List || watch.is_some_and(|watch| watch.may_have_initial_events()));
-        let list = if reads_all { ListKey::of(group, resource, namespace, uri) } else { None };
+        // Across namespaces, many objects can have one name.
+        let is_unique = !namespace.is_empty() || group.is_empty() && CLUSTER_SCOPED.contains(&resource);
+        let is_of_one_object = is_unique && (!is_collection || selects_name(uri));
+        let watch = (verb == Verb::Watch).then(|| WatchQuery { is_of_one_object, ..WatchQuery::of(uri) });
+        let reads_all = verb == Verb::List || watch.is_some_and(|watch| watch.may_have_initial_events());
+        let (is_list, watch) = (reads_all && !is_of_one_object, watch.filter(|_| class == Class::Watch));
         let is_cached_read = names_resource
             && matches!(verb, Verb::Get | Verb::List | Verb::Watch)
             && parameter(uri, "resourceVersion").is_some_and(|version| version.parse() == Ok(0_u64));
         let kept = parts.resource.end.max(parts.name.end).max(parts.subresource.end) as usize;
         let path = if names_resource { &path[..kept] } else { &path };
-        Self { class, verb, responder, watch, list, is_cached_read, path: path.into(), parts }
+        Self { class, verb, responder, watch, is_list, is_cached_read, path: path.into(), parts }
     }
 
     /// Whether doing it twice is the same as doing it once.
@@ -360,8 +357,15 @@ mod tests {
     fn a_watch_counts_as_a_list_unless_it_surely_starts_after_a_version() {
         for (version, expected) in [("", true), ("0", true), ("00", true), ("7", false)] {
             let info = kind(&format!("GET /api/v1/pods?watch=1&resourceVersion={version}"));
-            assert_eq!(info.list.is_some(), expected, "{version}");
+            assert_eq!(info.is_list, expected, "{version}");
         }
+    }
+
+    #[test]
+    fn a_name_in_many_namespaces_and_a_websocket_watch_are_lists() {
+        assert!(kind("GET /api/v1/secrets?fieldSelector=metadata.name%3Da").is_list);
+        assert!(!kind("GET /api/v1/namespaces/a/secrets?fieldSelector=metadata.name%3Da").is_list);
+        assert!(RequestInfo::new(&Method::GET, &Uri::from_static("/api/v1/pods?watch=1"), true).is_list);
     }
 
     #[test]

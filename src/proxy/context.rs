@@ -16,13 +16,13 @@ use super::denial::Denial;
 use super::downstream::DownstreamConn;
 use super::identity::Identity;
 use super::permit::Permit;
-use super::usage::{RequestProgress, UsageTracker};
+use super::usage::Usage;
 use crate::k8s::request::{Class, RequestInfo};
 use crate::k8s::version::MinorVersion;
 use crate::telemetry::access::{self, End};
 use crate::telemetry::clients::{self, Charge, OpenKind, OpenStream, Sampled, SamplingKey, Traffic};
 use crate::telemetry::{RequestResult, metrics};
-use crate::upstream::{Backend, InFlightGuard, StreamHandle, Topic, WorkKind};
+use crate::upstream::{Backend, InFlightGuard, Read, ReadEnd, StreamHandle, Topic, WorkKind};
 use crate::who::Who;
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
@@ -58,7 +58,7 @@ pub(crate) struct RequestContext {
     user_agent: OnceCell<Rc<str>>,
     /// Kept only for the access log.
     audit_id: OnceCell<Rc<str>>,
-    tracker: RefCell<UsageTracker>,
+    usage: RefCell<Usage>,
     /// Present while it has used something that is still to be charged.
     sampling: Cell<Option<SamplingKey>>,
     /// Present once a long-lived response has begun.
@@ -126,7 +126,7 @@ impl RequestContext {
             head_bytes: Cell::new(0),
             user_agent: OnceCell::new(),
             audit_id: OnceCell::new(),
-            tracker: RefCell::new(UsageTracker::new(started)),
+            usage: RefCell::new(Usage::new(started)),
             sampling: Cell::new(None),
             open_stream: OnceCell::new(),
         })
@@ -149,6 +149,29 @@ impl RequestContext {
         self.start_sampling();
     }
 
+    /// A backend has it.
+    pub(crate) fn start_work(&self, read: Option<Read>) {
+        self.usage.borrow_mut().start_work(Instant::now(), read);
+    }
+
+    /// The backend has not served it, and another may be tried.
+    pub(crate) fn end_attempt(&self) {
+        self.end_work(Instant::now(), ReadEnd::Other, false);
+    }
+
+    /// A watch has had the bookmark that ends its initial events.
+    pub(crate) fn end_initial_events(&self) {
+        if self.usage.borrow().is_busy() {
+            self.end_work(Instant::now(), ReadEnd::Whole, true);
+        }
+    }
+
+    fn end_work(&self, now: Instant, end: ReadEnd, is_last: bool) {
+        if let Some((read, took)) = self.usage.borrow_mut().end_work(now, is_last) {
+            self.conn.pool.end_read(read, took, end);
+        }
+    }
+
     /// For the head of its response.
     pub(crate) fn note_response(&self, status: StatusCode, headers: &HeaderMap) {
         if access::is_on()
@@ -159,8 +182,13 @@ impl RequestContext {
         let now = Instant::now();
         self.status.set(Some(status));
         self.count(now - self.started);
-        let usage = self.tracker.borrow_mut().note_response(self.info.class, status, &self.progress(), now);
-        usage.into_iter().for_each(|usage| self.charge(usage));
+        self.usage.borrow_mut().uncharged.throttled = (status == StatusCode::TOO_MANY_REQUESTS).into();
+        match self.info.class {
+            _ if status.as_u16() >= 300 => self.end_work(now, ReadEnd::Other, true),
+            Class::Short => {}
+            _ if self.info.is_list => self.usage.borrow_mut().start_initial_events(now),
+            _ => self.end_work(now, ReadEnd::Other, true),
+        }
         let kind = match self.info.class {
             Class::Short => return,
             Class::Watch => OpenKind::Watch,
@@ -173,7 +201,7 @@ impl RequestContext {
     /// Charges its client for bytes that have passed.
     pub(crate) fn note_bytes(self: &Rc<Self>, bytes: u64) {
         if bytes > 0 {
-            self.tracker.borrow_mut().add_bytes(bytes, Instant::now);
+            self.usage.borrow_mut().add_bytes(bytes, Instant::now);
             self.start_sampling();
         }
     }
@@ -192,10 +220,6 @@ impl RequestContext {
         if self.sampling.get().is_none() {
             self.sampling.set(Some(clients::start_sampling(Rc::<Self>::downgrade(self))));
         }
-    }
-
-    fn progress(&self) -> RequestProgress {
-        RequestProgress { started: self.started, has_backend: self.backend.get().is_some(), waited: self.waited.get() }
     }
 
     fn charge(&self, usage: Traffic) {
@@ -293,21 +317,35 @@ impl Sampled for RequestContext {
         if self.identity.borrow().is_none() && self.status.get().is_none() {
             return true;
         }
-        let mut tracker = self.tracker.borrow_mut();
-        self.charge(tracker.take(&self.progress(), now));
-        if !tracker.is_busy() {
+        let had_events = self.usage.borrow().end_of_initial_events(now);
+        if let Some(had_events) = had_events {
+            self.end_work(now, if had_events { ReadEnd::Whole } else { ReadEnd::Other }, true);
+        }
+        let mut usage = self.usage.borrow_mut();
+        if let Some((read, took)) = usage.read(now) {
+            self.conn.pool.time_read(read, took, false);
+        }
+        self.charge(usage.take(now));
+        if !usage.is_busy() {
             self.sampling.set(None);
         }
-        tracker.is_busy()
+        usage.is_busy()
     }
 }
 
 impl Drop for RequestContext {
     fn drop(&mut self) {
         self.conn.head_bytes.update(|total| total - self.head_bytes.get());
+        let read_end = match (self.status.get(), self.end.get()) {
+            (None, _) => ReadEnd::Cancelled,
+            (_, End::Complete) if self.info.class == Class::Short => ReadEnd::Whole,
+            _ => ReadEnd::Other,
+        };
+        let now = Instant::now();
+        self.end_work(now, read_end, true);
         if let Some(key) = self.sampling.take() {
             clients::stop_sampling(key);
-            self.charge(self.tracker.borrow_mut().take(&self.progress(), Instant::now()));
+            self.charge(self.usage.borrow_mut().take(now));
         }
         if let Initiator::Proxy { .. } = self.initiator {
             return;

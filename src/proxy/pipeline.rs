@@ -7,7 +7,6 @@ mod call;
 mod forward;
 mod identify;
 mod limit;
-mod meter;
 mod name;
 mod not_here;
 mod protect;
@@ -21,7 +20,6 @@ use tower::{Service, ServiceExt};
 use self::call::PendingOutcome;
 pub(crate) use self::call::{Call, Forwarded, Outcome, RelayedBody};
 use self::identify::AuthContext;
-pub(crate) use self::meter::ReadMeter;
 use self::retry::Attempts;
 use super::refusal::Refusal;
 

@@ -19,7 +19,7 @@ pub(crate) use self::tunnel::{Tunnel, end_of_cut, end_of_relay};
 use super::context::RequestContext;
 use super::downstream::DownstreamConn;
 use super::hop_by_hop;
-use super::pipeline::{Call, Forwarded, Pipeline, ReadMeter};
+use super::pipeline::{Call, Forwarded, Pipeline};
 use super::refusal::Refusal;
 use crate::k8s::request::{RequestInfo, Responder};
 use crate::net::body::InboundBody;
@@ -61,10 +61,7 @@ pub(crate) fn respond(conn: &Rc<DownstreamConn>, request: Request<InboundBody>) 
                     Err(refusal) => refusal,
                 }
             }
-            Ok(mut forwarded) => {
-                let meter = forwarded.meter.take();
-                return reply(relay(forwarded, movable, &context), meter, context);
-            }
+            Ok(forwarded) => return reply(relay(forwarded, movable, &context), context),
             Err(refusal) => refusal,
         };
         refuse(refusal, is_websocket_exec, context)
@@ -95,10 +92,10 @@ fn refuse(refusal: Refusal, is_websocket_exec: bool, context: Rc<RequestContext>
     // kubectl takes any answer but 101 as a reason to run the command again over SPDY.
     let must_not_answer = is_websocket_exec && refusal.may_have_acted();
     let response = refusal.into_response(&context);
-    if must_not_answer { Reply::Abort } else { reply(response.map(Content::Own), None, context) }
+    if must_not_answer { Reply::Abort } else { reply(response.map(Content::Own), context) }
 }
 
-fn reply(response: Response<Content>, meter: Option<Box<ReadMeter>>, context: Rc<RequestContext>) -> Reply {
+fn reply(response: Response<Content>, context: Rc<RequestContext>) -> Reply {
     if response.status() == StatusCode::UNAUTHORIZED {
         context.conn.note_unauthorized();
     }
@@ -106,5 +103,5 @@ fn reply(response: Response<Content>, meter: Option<Box<ReadMeter>>, context: Rc
         if matches!(response.body(), Content::Own(_)) { Throttled::Apilb } else { Throttled::Apiserver }.count();
     }
     context.note_response(response.status(), response.headers());
-    Reply::Response(response.map(|content| ResponseBody::new(content, meter, context)))
+    Reply::Response(response.map(|content| ResponseBody::new(content, context)))
 }

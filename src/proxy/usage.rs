@@ -1,114 +1,118 @@
-//! Works out what a request has used since it was last charged to its client.
+//! The one record of what a request uses. `apilb top` and protection both read its backend time from here.
 
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
-
-use crate::k8s::request::Class;
 use crate::telemetry::clients::Traffic;
+use crate::upstream::Read;
 
-/// A watch that brings this much between two samples is still sending the current state.
+/// Only a streaming list marks the end of a watch's initial events. For any other watch, a pause does.
+const PAUSE: Duration = Duration::from_millis(250);
+/// A watch's initial events may take this long to begin. Later, they go on only while each sample finds `BULK_BYTES`.
+const SLOW_START: Duration = Duration::from_secs(3);
 const BULK_BYTES: u64 = 32 * 1024;
-/// The time between two samples.
-const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
-/// No watch is opening for longer than an apiserver allows a list.
-const MAX_OPENING: Duration = Duration::from_mins(1);
+/// No watch has initial events for longer than an apiserver allows a list.
+const MAX_INITIAL_EVENTS: Duration = Duration::from_mins(1);
 
-pub(crate) struct UsageTracker {
-    phase: UsagePhase,
-    /// Its time is charged up to here.
-    charged_until: Instant,
-    /// The waiting that has been charged.
-    waited: Duration,
-    /// The rest is still to be charged.
-    bytes: u64,
-    is_new: bool,
-    is_throttled: bool,
+pub(crate) struct Usage {
+    phase: Phase,
+    /// Its time is counted up to here.
+    counted_until: Instant,
+    /// What is still to be charged to its client.
+    pub uncharged: Traffic,
 }
 
-#[derive(Clone, Copy)]
-enum UsagePhase {
-    /// Waiting, or being served: all of its time counts.
-    Busy,
-    /// A watch may be sending the current state, which costs what a list does. Until `last_chunk`, its time counts.
-    Opening { last_chunk: Instant },
+enum Phase {
+    Waiting,
+    /// A backend is working on it.
+    Busy(Work),
     /// Only its bytes count.
     Streaming,
 }
 
-/// How far a request has come.
-pub(crate) struct RequestProgress {
-    pub started: Instant,
-    pub has_backend: bool,
-    /// Known once its wait is over.
-    pub waited: Duration,
+struct Work {
+    since: Instant,
+    /// Present once a watch's response has begun: when it last brought something.
+    last_chunk: Option<Instant>,
+    has_data: bool,
+    /// Present where protection follows it.
+    read: Option<Read>,
 }
 
-impl UsageTracker {
+impl Usage {
     pub(crate) fn new(now: Instant) -> Self {
-        let waited = Duration::ZERO;
-        Self { phase: UsagePhase::Busy, charged_until: now, waited, bytes: 0, is_new: true, is_throttled: false }
+        Self { phase: Phase::Waiting, counted_until: now, uncharged: Traffic { requests: 1.0, ..Traffic::default() } }
     }
 
-    /// For a long-lived request, returns what it used until its response began.
-    pub(crate) fn note_response(
-        &mut self,
-        class: Class,
-        status: StatusCode,
-        progress: &RequestProgress,
-        now: Instant,
-    ) -> Option<Traffic> {
-        self.is_throttled = status == StatusCode::TOO_MANY_REQUESTS;
-        let phase = match class {
-            Class::Short => return None,
-            Class::Watch => UsagePhase::Opening { last_chunk: now },
-            Class::Stream | Class::Upgrade => UsagePhase::Streaming,
+    pub(crate) fn start_work(&mut self, now: Instant, read: Option<Read>) {
+        self.enter(now, Phase::Busy(Work { since: now, last_chunk: None, has_data: false, read }));
+    }
+
+    /// From here on, a watch is busy only up to its latest chunk.
+    pub(crate) fn start_initial_events(&mut self, now: Instant) {
+        if let Phase::Busy(work) = &mut self.phase {
+            work.last_chunk = Some(now);
+        }
+    }
+
+    /// Returns the read that has ended, and its backend time. Unless it `is_last`, the request waits for another backend.
+    pub(crate) fn end_work(&mut self, now: Instant, is_last: bool) -> Option<(Read, Duration)> {
+        let Phase::Busy(work) = self.enter(now, if is_last { Phase::Streaming } else { Phase::Waiting }) else {
+            return None;
         };
-        let usage = self.take(progress, now);
-        self.phase = phase;
-        Some(usage)
+        let took = work.took(now);
+        Some((work.read?, took))
+    }
+
+    /// The read that is under way, and its backend time so far.
+    pub(crate) fn read(&self, now: Instant) -> Option<(&Read, Duration)> {
+        let Phase::Busy(work) = &self.phase else { return None };
+        Some((work.read.as_ref()?, work.took(now)))
     }
 
     pub(crate) fn add_bytes(&mut self, bytes: u64, now: impl FnOnce() -> Instant) {
-        self.bytes += bytes;
-        if let UsagePhase::Opening { last_chunk } = &mut self.phase {
-            *last_chunk = now();
+        self.uncharged.bytes += bytes as f64;
+        if let Phase::Busy(work) = &mut self.phase {
+            (work.last_chunk, work.has_data) = (work.last_chunk.map(|_| now()), true);
         }
     }
 
     /// Whether it uses something even while no bytes flow.
     pub(crate) fn is_busy(&self) -> bool {
-        matches!(self.phase, UsagePhase::Busy)
+        !matches!(self.phase, Phase::Streaming)
     }
 
-    pub(crate) fn take(&mut self, progress: &RequestProgress, now: Instant) -> Traffic {
-        let since = std::mem::replace(&mut self.charged_until, now);
-        let (bytes, elapsed) = (std::mem::take(&mut self.bytes), now - since);
-        let (waiting, backend) = match self.phase {
-            UsagePhase::Busy if progress.has_backend => {
-                let waiting = progress.waited.saturating_sub(self.waited).min(elapsed);
-                (waiting, elapsed - waiting)
-            }
-            UsagePhase::Busy => (elapsed, Duration::ZERO),
-            UsagePhase::Opening { last_chunk } if bytes >= BULK_BYTES && now - progress.started < MAX_OPENING => {
-                (Duration::ZERO, (last_chunk - since).min(SAMPLE_INTERVAL))
-            }
-            // Too soon after its response began to tell.
-            UsagePhase::Opening { .. } if elapsed < SAMPLE_INTERVAL / 2 => Default::default(),
-            UsagePhase::Opening { .. } | UsagePhase::Streaming => {
-                self.phase = UsagePhase::Streaming;
-                Default::default()
-            }
+    /// At a sample, and before `take`: if a watch's initial events are over, whether there were any.
+    pub(crate) fn end_of_initial_events(&self, now: Instant) -> Option<bool> {
+        let Phase::Busy(Work { since, last_chunk: Some(last_chunk), has_data, .. }) = self.phase else { return None };
+        let patience = if self.uncharged.bytes < BULK_BYTES as f64 { SLOW_START } else { MAX_INITIAL_EVENTS };
+        (has_data && now - last_chunk >= PAUSE || now - since >= patience).then_some(has_data)
+    }
+
+    pub(crate) fn take(&mut self, now: Instant) -> Traffic {
+        self.count(now);
+        std::mem::take(&mut self.uncharged)
+    }
+
+    fn enter(&mut self, now: Instant, phase: Phase) -> Phase {
+        self.count(now);
+        self.counted_until = now;
+        std::mem::replace(&mut self.phase, phase)
+    }
+
+    fn count(&mut self, now: Instant) {
+        let (seconds, until) = match &self.phase {
+            Phase::Waiting => (&mut self.uncharged.waiting_seconds, now),
+            Phase::Busy(work) => (&mut self.uncharged.backend_seconds, work.last_chunk.unwrap_or(now)),
+            Phase::Streaming => return,
         };
-        self.waited += waiting;
-        Traffic {
-            requests: std::mem::take(&mut self.is_new).into(),
-            connections: 0.0,
-            bytes: bytes as f64,
-            backend_seconds: backend.as_secs_f64(),
-            waiting_seconds: waiting.as_secs_f64(),
-            throttled: std::mem::take(&mut self.is_throttled).into(),
-        }
+        *seconds += (until - self.counted_until).as_secs_f64();
+        self.counted_until = self.counted_until.max(until);
+    }
+}
+
+impl Work {
+    fn took(&self, now: Instant) -> Duration {
+        self.last_chunk.unwrap_or(now) - self.since
     }
 }
 
@@ -116,37 +120,32 @@ impl UsageTracker {
 mod tests {
     use super::*;
 
-    fn seconds(seconds: f64) -> Duration {
-        Duration::from_secs_f64(seconds)
+    fn clock() -> impl Fn(f64) -> Instant {
+        let start = Instant::now();
+        move |seconds| start + Duration::from_secs_f64(seconds)
     }
 
     #[test]
     fn each_second_is_charged_once_as_waiting_or_as_backend_time() {
-        let started = Instant::now();
-        let mut tracker = UsageTracker::new(started);
-        let mut take = |at, has_backend, waited| {
-            let usage =
-                tracker.take(&RequestProgress { started, has_backend, waited: seconds(waited) }, started + seconds(at));
-            (usage.requests, usage.waiting_seconds, usage.backend_seconds)
-        };
-        assert_eq!(take(1.0, false, 0.0), (1.0, 1.0, 0.0));
-        assert_eq!(take(2.0, true, 1.25), (0.0, 0.25, 0.75));
-        assert_eq!(take(2.5, true, 1.25), (0.0, 0.0, 0.5));
+        let at = clock();
+        let mut usage = Usage::new(at(0.0));
+        let parts = |traffic: Traffic| (traffic.requests, traffic.waiting_seconds, traffic.backend_seconds);
+        assert_eq!(parts(usage.take(at(1.0))), (1.0, 1.0, 0.0));
+        usage.start_work(at(1.25), None);
+        assert_eq!(parts(usage.take(at(2.0))), (0.0, 0.25, 0.75));
+        usage.end_work(at(2.5), true);
+        assert_eq!(parts(usage.take(at(3.0))), (0.0, 0.0, 0.5));
     }
 
     #[test]
-    fn a_watch_costs_backend_time_only_until_it_has_sent_the_current_state() {
-        let started = Instant::now();
-        let (mut tracker, at) = (UsageTracker::new(started), |time| started + seconds(time));
-        let progress = RequestProgress { started, has_backend: true, waited: Duration::ZERO };
-        assert_eq!(
-            tracker.note_response(Class::Watch, StatusCode::OK, &progress, at(0.5)).unwrap().backend_seconds,
-            0.5
-        );
-        let charged = [(1.0, 1 << 20), (2.0, 1 << 20), (3.0, 100), (4.0, 1 << 20)].map(|(time, bytes)| {
-            tracker.add_bytes(bytes, || at(time - 0.25));
-            tracker.take(&progress, at(time)).backend_seconds
-        });
-        assert_eq!((charged, tracker.is_busy()), ([0.25, 0.75, 0.0, 0.0], false));
+    fn a_watch_is_busy_until_its_initial_events_pause_even_if_they_begin_late() {
+        let at = clock();
+        let mut usage = Usage::new(at(0.0));
+        usage.start_work(at(0.0), None);
+        usage.start_initial_events(at(0.25));
+        assert_eq!((usage.end_of_initial_events(at(1.0)), usage.take(at(1.0)).backend_seconds), (None, 0.25));
+        usage.add_bytes(100, || at(1.875));
+        assert_eq!((usage.end_of_initial_events(at(2.0)), usage.take(at(2.0)).backend_seconds), (None, 1.625));
+        assert_eq!((usage.end_of_initial_events(at(2.5)), usage.take(at(2.5)).backend_seconds), (Some(true), 0.0));
     }
 }

@@ -1,7 +1,6 @@
 //! Connects a pool to its protection gate: admits reads, feeds the gate its measurements, and says when it holds.
 
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -11,45 +10,46 @@ use tokio::time::Instant;
 use super::backend::{Backend, BackendId, InFlightGuard, WorkKind};
 use super::eligibility::PickHints;
 use super::pool::Pool;
-use super::protection::{Announcement, CostlyRead, Episode, Measured, ReadId, Rejected, Waiter};
+use super::protection::{Announcement, CostlyRead, Costs, Episode, Gate, ReadId, Rejected, Timing, Waiter};
 use crate::config::ProtectMode;
 use crate::text::printable;
-use crate::who::Who;
-
-/// Cheap requests that are timed in each tick. A few give the median, and the others then take no lock.
-const SAMPLES_PER_TICK: u32 = 16;
 
 /// For the command that the log suggests.
 static CONTROL_SOCKET: OnceLock<String> = OnceLock::new();
 
-/// A list's entry in the gate, for as long as it lives.
-pub(crate) struct ReadPermit {
+/// A read at a backend, whose time shows whether it is costly.
+pub(crate) struct Read {
+    pub key: u64,
+    pub backend: BackendId,
+    /// Present if it was taken to be costly.
+    pub ticket: Option<Ticket>,
+}
+
+/// How a backend's work on a read ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ReadEnd {
+    /// It got a 200, and all of it.
+    Whole,
+    /// Its client left before the answer began, so the backend may still be working on it.
+    Cancelled,
+    Other,
+}
+
+/// A costly read's place in the queue, and then its slot at a backend, for as long as it lives.
+pub(crate) struct Ticket {
     pool: Arc<Pool>,
     id: ReadId,
-    /// `None` until it has been sent.
-    pub measured: Option<Measured>,
+    /// `None` once its read is cancelled.
+    took: Option<Duration>,
 }
 
-/// How a wait ended.
-pub(crate) enum Admission {
-    /// On this backend, which has room.
-    Placed(InFlightGuard),
-    /// On any backend.
-    Unlimited,
-    Rejected(Rejected),
-}
-
-/// What it takes to start a read that waits.
-pub(crate) struct ReadTarget {
-    pub kind: WorkKind,
-    pub hints: PickHints,
-    /// What the read asks for, in words.
-    pub description: String,
-}
+/// How a wait ended: with a backend that has room, with none that may take the read, or with a refusal.
+pub(crate) type Admission = Result<Option<InFlightGuard>, Rejected>;
 
 struct PoolWaiter {
     pool: Arc<Pool>,
-    target: ReadTarget,
+    kind: WorkKind,
+    hints: PickHints,
     answer: Option<oneshot::Sender<Admission>>,
 }
 
@@ -57,6 +57,7 @@ struct PoolWaiter {
 pub(crate) struct LimitUse {
     pub limit: usize,
     pub in_flight: usize,
+    pub has_been_in_distress: bool,
 }
 
 pub(crate) fn name_control_socket(path: &Path) {
@@ -64,28 +65,46 @@ pub(crate) fn name_control_socket(path: &Path) {
 }
 
 impl Pool {
-    /// A costly read must wait for the receiver's answer.
-    pub(crate) fn admit(
+    /// The read must wait for the receiver's answer.
+    pub(crate) fn enqueue(
         self: &Arc<Self>,
         read: CostlyRead,
-        target: impl FnOnce() -> ReadTarget,
-    ) -> (ReadPermit, Option<oneshot::Receiver<Admission>>) {
-        let mut admission = None;
-        let id = self.gate.lock().arrive(Instant::now(), read, || {
-            let (sender, receiver) = oneshot::channel();
-            admission = Some(receiver);
-            Box::new(PoolWaiter { pool: self.clone(), target: target(), answer: Some(sender) })
-        });
-        (ReadPermit { pool: self.clone(), id, measured: None }, admission)
+        kind: WorkKind,
+        hints: &PickHints,
+    ) -> (Ticket, oneshot::Receiver<Admission>) {
+        let (answer, admission) = oneshot::channel();
+        let waiter = Box::new(PoolWaiter { pool: self.clone(), kind, hints: hints.clone(), answer: Some(answer) });
+        let mut gate = self.gate.lock();
+        let id = gate.arrive(Instant::now(), read, waiter);
+        if gate.queued() == 1 {
+            self.request_wanted_probes(&gate);
+        }
+        (Ticket { pool: self.clone(), id, took: Some(Duration::ZERO) }, admission)
     }
 
-    /// Whether to time a cheap request, for `note_cheap_request`.
-    pub(crate) fn wants_sample(&self) -> bool {
-        self.samples_wanted.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+    /// Learns from the backend time that a read has taken, so far or in all.
+    pub(crate) fn time_read(&self, read: &Read, took: Duration, is_whole: bool) {
+        let came_through_gate = read.ticket.is_some();
+        if came_through_gate || Costs::may_be_slow(took) {
+            let timing = Timing { key: read.key, backend: read.backend, took, is_whole, came_through_gate };
+            self.gate.lock().learn(Instant::now(), &self.costs, timing);
+        }
     }
 
-    pub(crate) fn note_cheap_request(&self, backend: BackendId, who: &Who, took: Duration) {
-        self.gate.lock().note_request(backend, who, took);
+    pub(crate) fn end_read(&self, read: Read, took: Duration, end: ReadEnd) {
+        self.time_read(&read, took, end == ReadEnd::Whole);
+        if let Some(mut ticket) = read.ticket {
+            ticket.took = (end != ReadEnd::Cancelled).then_some(took);
+        }
+    }
+
+    /// Takes a probe's time, or `None` if it failed. Returns the pause before the next, if that is wanted at once.
+    pub(super) fn note_probe(&self, backend: &Backend, took: Option<Duration>) -> Option<Duration> {
+        self.gate.lock().note_probe(Instant::now(), backend.id, took).inspect(|_| backend.request_probe())
+    }
+
+    fn request_wanted_probes(&self, gate: &Gate) {
+        self.backends.load().iter().filter(|backend| gate.wants_probe(backend.id)).for_each(|it| it.request_probe());
     }
 
     pub(crate) fn queued_reads(&self) -> usize {
@@ -93,31 +112,25 @@ impl Pool {
     }
 
     pub(crate) fn limit_use(&self, backend: BackendId) -> Option<LimitUse> {
-        self.gate
-            .lock()
-            .limiter(backend)
-            .map(|limiter| LimitUse { limit: limiter.limit(), in_flight: limiter.in_flight() })
+        self.gate.lock().limiter(backend).map(|limiter| LimitUse {
+            limit: limiter.limit(),
+            in_flight: limiter.in_flight(),
+            has_been_in_distress: limiter.has_been_in_distress(),
+        })
     }
 
     /// From the pool's manager, ten times a second.
     pub(super) fn tick_protection(&self, backends: &[Arc<Backend>], episode: &mut Episode) {
         let (now, protect) = (Instant::now(), self.config().protection());
-        let states: Vec<_> = backends.iter().map(|backend| (backend.id, backend.is_in_service())).collect();
+        let ids: Vec<_> = backends.iter().map(|backend| backend.id).collect();
         let mut gate = self.gate.lock();
-        if protect == ProtectMode::Off {
-            gate.wave_all_through();
-        } else {
-            gate.tick(now, protect == ProtectMode::On, &states);
-            self.samples_wanted.store(SAMPLES_PER_TICK, Relaxed);
-        }
-        if gate.is_limiting() {
-            backends.iter().filter(|backend| backend.is_in_service()).for_each(|backend| backend.request_probe());
-        }
+        gate.tick(now, protect == ProtectMode::On, &ids);
+        self.request_wanted_probes(&gate);
         let pool = &*self.name;
-        match episode.tick(now, gate.held_since()) {
+        match episode.tick(now, gate.is_holding()) {
             Some(Announcement::Began) => {
-                let Some(culprit) = gate.culprit() else { return };
-                let (who, asks) = (culprit.who.to_string(), printable(&culprit.asks, 200));
+                let Some((read, reads)) = gate.culprit() else { return };
+                let (who, asks) = (read.who.to_string(), printable(&read.description, 200));
                 let socket =
                     CONTROL_SOCKET.get().map_or(String::new(), |path| format!(" --socket {}", shell_word(path)));
                 // To shut all of these out would do more harm than their flood.
@@ -131,7 +144,7 @@ impl Pool {
                     pool,
                     who,
                     asks,
-                    reads = culprit.held,
+                    reads,
                     block,
                     "protection {holds} costly reads, most of them this client's"
                 );
@@ -149,22 +162,19 @@ fn shell_word(text: &str) -> String {
     shlex::try_quote(&printable(text, 600)).unwrap_or_default().into_owned()
 }
 
-impl ReadPermit {
-    pub(crate) fn give_up_place(&self) {
-        self.pool.gate.lock().give_up_place(Instant::now(), self.id);
-    }
-}
-
-impl Drop for ReadPermit {
+impl Drop for Ticket {
     fn drop(&mut self) {
-        self.pool.gate.lock().finish(Instant::now(), self.id, self.measured);
+        match self.took {
+            Some(took) => self.pool.gate.lock().finish(Instant::now(), self.id, took),
+            None => self.pool.gate.lock().cancel(Instant::now(), self.id),
+        }
     }
 }
 
 impl PoolWaiter {
     fn answer(&mut self, admission: Admission) {
         if let Some(sender) = self.answer.take() {
-            // If its client has just left, its permit is about to be dropped too.
+            // If its client has just left, its ticket is about to be dropped too.
             let _ = sender.send(admission);
         }
     }
@@ -172,21 +182,15 @@ impl PoolWaiter {
 
 impl Waiter for PoolWaiter {
     fn try_start(&mut self, has_room: &dyn Fn(BackendId) -> bool) -> Option<BackendId> {
-        let in_flight = self.pool.pick_among(self.target.kind, &self.target.hints, has_room)?;
-        let backend = in_flight.backend().id;
-        self.answer(Admission::Placed(in_flight));
-        Some(backend)
-    }
-
-    fn wave_through(&mut self) {
-        self.answer(Admission::Unlimited);
+        let in_flight = self.pool.pick_among(self.kind, &self.hints, has_room);
+        let backend = in_flight.as_ref().map(|in_flight| in_flight.backend().id);
+        if backend.is_some() || !self.pool.has_candidate(&self.hints) {
+            self.answer(Ok(in_flight));
+        }
+        backend
     }
 
     fn reject(&mut self, why: Rejected) {
-        self.answer(Admission::Rejected(why));
-    }
-
-    fn description(&self) -> &str {
-        &self.target.description
+        self.answer(Err(why));
     }
 }

@@ -21,7 +21,7 @@ use super::pool::Pool;
 use super::session::ProbeTarget;
 use crate::telemetry::handshakes;
 
-/// However many signs of trouble there are, probes are at least this far apart.
+/// However many signs of trouble there are, probes are at least this far apart, unless protection is measuring.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
@@ -36,9 +36,8 @@ pub(crate) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
             Some(result) => result,
             None => backend.latency.time_probe(prober.probe()).await,
         };
-        if let Some(limiter) = pool.gate.lock().limiter(backend.id) {
-            limiter.note_probe(started, started.elapsed());
-        }
+        let has_passed = matches!(result.observation, Observation::Ready | Observation::Unauthorised);
+        let pause = pool.note_probe(&backend, has_passed.then(|| started.elapsed())).unwrap_or(MIN_INTERVAL);
         let update = health.observe(discovery::verify_if_new(&pool, &backend, result).await);
         if let Some(failure) = update.failed_handshake {
             handshakes::report(Arc::unwrap_or_clone(failure));
@@ -90,7 +89,7 @@ pub(crate) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
         if prober.has_lost_connection() {
             backend.discard_verdict();
         }
-        sleep_until(started + MIN_INTERVAL.min(interval)).await;
+        sleep_until(started + pause.min(interval)).await;
     }
 }
 

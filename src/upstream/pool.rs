@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::backend::{Backend, BackendId, BackendState, BackendStatus, Verification};
 use super::discovery::{self, DiscoveryReport};
-use super::protection::Gate;
+use super::protection::{Costs, Gate};
 use super::resolve::Addresses;
 use super::search_budget::SearchBudget;
 use super::settings::PoolSettings;
@@ -54,8 +54,7 @@ pub(crate) struct Pool {
     pub(super) ignores_uid: AtomicBool,
     /// Locked before `placing`.
     pub(super) gate: Guarded<Gate>,
-    /// How many more cheap requests the gate wants timed.
-    pub(super) samples_wanted: AtomicU32,
+    pub costs: Costs,
     /// How long costly reads have waited.
     pub waits: DurationHistogram,
     /// `None` until `discover` has read its state file.
@@ -121,7 +120,7 @@ impl Pool {
             warned: Guarded::default(),
             ignores_uid: AtomicBool::new(false),
             gate: Guarded::new(Gate::new(Instant::now())),
-            samples_wanted: AtomicU32::new(0),
+            costs: Costs::new(),
             waits: DurationHistogram::new(),
             discovery: Guarded::default(),
             membership: Guarded::default(),

@@ -13,7 +13,6 @@ use http::{HeaderName, Method, Request, Response, Uri};
 use tower::{Service, ServiceExt};
 use tracing::Instrument;
 
-use super::meter::ReadMeter;
 use crate::k8s::request::RequestInfo;
 use crate::net::body::{BodySource, Chunk, Cut, Polled};
 use crate::proxy::context::RequestContext;
@@ -35,8 +34,6 @@ pub(crate) struct Call {
 pub(crate) struct Forwarded {
     pub response: Response<RelayedBody>,
     pub in_flight: InFlightGuard,
-    /// For a list.
-    pub meter: Option<Box<ReadMeter>>,
 }
 
 pub(crate) struct RelayedBody {

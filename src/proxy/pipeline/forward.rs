@@ -75,7 +75,7 @@ pub(super) async fn attempt(call: &Call, auth: &AuthContext, placed: Placed) -> 
     match (outcome, not_here) {
         (Ok(response), None) => Answer::Served(placed.answered(&call.context, response)),
         (Ok(response), Some(why)) => Answer::NotHere(why, placed.answered(&call.context, response)),
-        (Err(failure), _) => Answer::Failed(placed.failed(), failure),
+        (Err(failure), _) => Answer::Failed(placed.failed(&call.context), failure),
     }
 }
 
@@ -94,7 +94,7 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
     }
     let given_up = checkout.until_given_up(pool, backend);
     let sent = {
-        let mut request = Request::new(call.body.reader());
+        let mut request = Request::new(call.body.reader(|| call.context.who()));
         (*request.method_mut(), *request.uri_mut()) = (call.head.method.clone(), call.head.uri.clone());
         *request.headers_mut() = auth.upstream_headers(&call.head.headers, !knows_identity_headers);
         checkout.send(request)

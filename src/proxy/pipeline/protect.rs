@@ -4,26 +4,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::header::ACCEPT;
-use http::{HeaderValue, Response, StatusCode};
+use http::Response;
 
 use super::call::{Call, Forwarded, Phases, RelayedBody};
 use super::identify::AuthContext;
-use super::meter::ReadMeter;
 use super::name;
 use crate::config::ProtectMode;
-use crate::k8s::list::ListKey;
-use crate::k8s::request::{Class, RequestInfo, Verb};
+use crate::k8s::list::read_key;
+use crate::k8s::request::{Class, RequestInfo};
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::refusal::Refusal;
-use crate::upstream::{Admission, Backend, CostlyRead, InFlightGuard, PickHints, ReadTarget, Standing};
+use crate::upstream::{Backend, CostlyRead, InFlightGuard, PickHints, Read, Standing, Ticket};
 use crate::who::Who;
 
-/// An attempt's backend, and its place there.
-pub(super) struct Placed {
-    in_flight: InFlightGuard,
-    meter: Option<Box<ReadMeter>>,
-}
+/// An attempt's backend.
+pub(super) struct Placed(InFlightGuard);
 
 /// `None` if no backend may take the request.
 pub(super) async fn place(
@@ -33,111 +28,100 @@ pub(super) async fn place(
     phases: impl Phases,
 ) -> Result<Option<Placed>, Refusal> {
     let (context, pool) = (&call.context, &call.context.conn.pool);
-    let in_flight = match (&context.initiator, context.info.list) {
-        // apilb's own watches start from a version, whatever the client's began with.
+    let (mut key, mut ticket) = (key_of(call, auth), None);
+    let in_flight = match (&context.initiator, key) {
         (Initiator::Proxy { backend, kind }, _) => Some(InFlightGuard::new(backend.clone(), *kind)),
-        (Initiator::Client, Some(key))
-            if auth.binding.config.protect != ProtectMode::Off && pool.has_candidate(hints) =>
-        {
-            return Box::pin(wait_for_place(call, auth, hints, key, phases)).await;
+        (Initiator::Client, Some(read)) if pool.costs.is_costly(read, context.info.is_list) => {
+            let in_flight = Box::pin(wait_for_slot(call, auth, hints, phases, &mut ticket)).await?;
+            // Its token may have got a name meanwhile.
+            key = key_of(call, auth);
+            in_flight
         }
         (Initiator::Client, _) => pool.pick(context.work_kind(), hints),
     };
-    Ok(in_flight.map(|in_flight| Placed { in_flight, meter: None }))
+    let Some(in_flight) = in_flight else { return Ok(None) };
+    context.start_work(key.map(|key| Read { key, backend: in_flight.backend().id, ticket }));
+    Ok(Some(Placed(in_flight)))
 }
 
 impl Placed {
     pub(super) fn backend(&self) -> &Arc<Backend> {
-        self.in_flight.backend()
+        self.0.backend()
     }
 
     pub(super) fn answered(self, context: &RequestContext, response: Response<RelayedBody>) -> Forwarded {
-        let (Self { in_flight, mut meter }, pool) = (self, &context.conn.pool);
-        if response.status() != StatusCode::OK {
-            meter.take().into_iter().for_each(|mut meter| meter.note_failure());
-        } else if let Some(meter) = &mut meter {
-            meter.note_response(response.headers());
-        } else if is_yardstick(&context.info) && context.is_timed() && pool.wants_sample() {
-            pool.note_cheap_request(in_flight.backend().id, &context.who(), context.started.elapsed());
+        if response.status().as_u16() >= 300 {
+            context.end_attempt();
         }
-        Forwarded { response, in_flight, meter }
+        Forwarded { response, in_flight: self.0 }
     }
 
-    pub(super) fn failed(mut self) -> Arc<Backend> {
-        self.meter.iter_mut().for_each(|meter| meter.note_failure());
+    pub(super) fn failed(self, context: &RequestContext) -> Arc<Backend> {
+        context.end_attempt();
         self.backend().clone()
     }
 }
 
-/// A read of one object that the apiserver serves itself. How long it takes shows how loaded that is.
-fn is_yardstick(info: &RequestInfo) -> bool {
-    info.verb == Verb::Get && info.class == Class::Short && !info.name().is_empty() && info.is_built_in()
+/// `None` for what protection leaves alone. apilb's own watches start from a version, whatever the client's began with.
+fn key_of(call: &Call, auth: &AuthContext) -> Option<u64> {
+    let RequestContext { info, initiator, .. } = &*call.context;
+    let is_read = info.is_list || info.class == Class::Short && info.is_plain_read();
+    (is_read && auth.binding.config.protect != ProtectMode::Off && matches!(initiator, Initiator::Client))
+        .then(|| read_key(&client(&call.context), info.verb, &call.head))
 }
 
-async fn wait_for_place(
+async fn wait_for_slot(
     call: &Call,
     auth: &mut AuthContext,
     hints: &PickHints,
-    key: ListKey,
     phases: impl Phases,
-) -> Result<Option<Placed>, Refusal> {
+    ticket: &mut Option<Ticket>,
+) -> Result<Option<InFlightGuard>, Refusal> {
     let (context, pool) = (&call.context, &call.context.conn.pool);
-    let anywhere = |meter| pool.pick(context.work_kind(), hints).map(|in_flight| Placed { in_flight, meter });
-    let key = key.accepting(call.head.headers.get(ACCEPT).map_or(&[], HeaderValue::as_bytes));
     let mut may_prove = auth.identity.has_unproven_token();
-    let (permit, admission) = loop {
-        let (permit, receiver) = pool.admit(costly_read(context, key), || read_target(context, hints));
-        let Some(mut receiver) = receiver else { break (permit, Admission::Unlimited) };
+    let admission = loop {
+        let (who, info) = (client(context), &context.info);
+        let key = read_key(&who, info.verb, &call.head);
+        let read = CostlyRead { who, key, is_list: info.is_list, description: describe(info) };
+        let (place, mut receiver) = pool.enqueue(read, context.work_kind(), hints);
+        *ticket = Some(place);
         if let Ok(admission) = receiver.try_recv() {
             pool.waits.observe(Duration::ZERO);
-            break (permit, admission);
+            break admission;
         }
         if !std::mem::take(&mut may_prove) {
             tracing::debug!("a costly read waits its turn");
             let _wait = Wait { context, since: Instant::now() };
-            break (permit, receiver.await.unwrap_or(Admission::Unlimited));
+            break receiver.await.unwrap_or(Ok(None));
         }
-        drop((permit, receiver));
+        drop((ticket.take(), receiver));
         // A new token waits under its own name. A refused one gets 401 again, which costs nothing.
         name::wait(call, phases.clone()).await;
         *auth = AuthContext::of(call)?;
         if auth.identity.token().is_some_and(|token| token.record.standing() == Standing::Refused) {
-            return Ok(anywhere(None));
+            return Ok(pool.pick(context.work_kind(), hints));
         }
     };
-    let meter = || Some(Box::new(ReadMeter::new(permit)));
-    match admission {
-        Admission::Placed(in_flight) => {
-            // A list that is merely new is not worth a handshake.
-            auth.key.is_bulk = !context.waited.get().is_zero();
-            Ok(Some(Placed { in_flight, meter: meter() }))
-        }
-        Admission::Unlimited => Ok(anywhere(meter())),
-        Admission::Rejected(why) => Err(Refusal::Overloaded(why)),
+    let in_flight = admission.map_err(Refusal::Overloaded)?;
+    // Small answers would queue behind a flood's on a shared connection. Without distress, that is not worth a handshake.
+    let limit = in_flight.as_ref().and_then(|in_flight| pool.limit_use(in_flight.backend().id));
+    auth.key.is_bulk = limit.is_some_and(|limit| limit.has_been_in_distress) && !context.waited.get().is_zero();
+    Ok(in_flight)
+}
+
+/// Clients that have proved no identity count as one, since addresses and tokens can be made up.
+fn client(context: &RequestContext) -> Who {
+    match context.who() {
+        Who::Address(_) => Who::User("system:anonymous".into()),
+        who => who,
     }
 }
 
-/// Clients that have proved no identity share one place in the queue, since addresses and tokens can be made up.
-fn costly_read(context: &RequestContext, key: ListKey) -> CostlyRead {
-    let who = match context.who() {
-        Who::Address(_) => Who::User("system:anonymous".into()),
-        who => who,
-    };
-    CostlyRead { who, key, is_built_in: context.info.is_built_in() }
-}
-
-fn read_target(context: &RequestContext, hints: &PickHints) -> ReadTarget {
-    let info = &context.info;
+fn describe(info: &RequestInfo) -> String {
     let dot = if info.group().is_empty() { "" } else { "." };
     let scope = if info.namespace().is_empty() { "" } else { " in " };
-    let description = format!(
-        "{} {:.100}{dot}{:.100}{scope}{:.100}",
-        info.verb.as_str(),
-        info.resource(),
-        info.group(),
-        info.namespace()
-    );
-    ReadTarget { kind: context.work_kind(), hints: hints.clone(), description }
+    let what = info.non_resource_path().unwrap_or(info.resource());
+    format!("{} {what:.100}{dot}{:.100}{scope}{:.100}", info.verb.as_str(), info.group(), info.namespace())
 }
 
 /// Records a wait however it ends.

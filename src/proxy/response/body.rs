@@ -13,7 +13,7 @@ use crate::k8s::request::Class;
 use crate::net::body::{Backpressure, BodySource, Chunk, Cut, Polled};
 use crate::proxy::buffer_budget::{self, Waiting};
 use crate::proxy::context::RequestContext;
-use crate::proxy::pipeline::{ReadMeter, RelayedBody};
+use crate::proxy::pipeline::RelayedBody;
 use crate::telemetry::Throttle;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::StreamFailure;
@@ -29,8 +29,6 @@ pub(crate) struct ResponseBody {
     /// `timeouts.stream_idle`, and its timer.
     idle: Option<(Duration, Pin<Box<Sleep>>)>,
     stall: Option<Box<Stall>>,
-    /// For a list, until the backend has sent it.
-    meter: Option<Box<ReadMeter>>,
     context: Rc<RequestContext>,
 }
 
@@ -63,12 +61,12 @@ impl Content {
 }
 
 impl ResponseBody {
-    pub(crate) fn new(content: Content, meter: Option<Box<ReadMeter>>, context: Rc<RequestContext>) -> Self {
+    pub(crate) fn new(content: Content, context: Rc<RequestContext>) -> Self {
         let limit = match content {
             Content::Own(_) | Content::Short(..) => None,
             Content::Stream(..) | Content::Watch(_) | Content::Log(_) => context.conn.routing().timeouts.stream_idle,
         };
-        Self { content, idle: limit.map(|limit| (limit, Box::pin(sleep(limit)))), stall: None, meter, context }
+        Self { content, idle: limit.map(|limit| (limit, Box::pin(sleep(limit)))), stall: None, context }
     }
 
     /// To be called after each poll that leaves the response unfinished. Ready when it must be cut, since it has waited
@@ -77,9 +75,6 @@ impl ResponseBody {
         if !matches!(self.content, Content::Own(_)) && self.context.poll_denied(cx).is_ready() {
             self.context.end.set(End::Denied);
             return Poll::Ready(());
-        }
-        if let Some(meter) = &mut self.meter {
-            meter.note_backpressure(backpressure.is_some());
         }
         let Some(Backpressure { buffered, written }) = backpressure else {
             self.end_stall();
@@ -116,29 +111,6 @@ impl ResponseBody {
         Poll::Ready(())
     }
 
-    fn measure(&mut self, cx: &mut Context<'_>, polled: &Polled) {
-        let is_end = self.is_end();
-        let Some(meter) = &mut self.meter else { return };
-        if let Poll::Ready(Ok(Chunk::Data(data))) = polled {
-            meter.note_data(data.len());
-        }
-        let is_streaming_list =
-            self.context.info.watch.is_some_and(|watch| watch.is_streaming_list() && watch.wants_bookmarks);
-        match (polled, &self.content) {
-            (Poll::Ready(Err(Cut)), _) => meter.note_failure(),
-            (_, Content::Watch(live)) if live.watch.cursor.is_past_initial_events() => meter.note_end(),
-            (Poll::Pending, Content::Watch(_)) if meter.poll_pause(cx, is_streaming_list).is_ready() => {
-                meter.note_end()
-            }
-            // A watch that ends this early has failed, and says nothing of its size.
-            (Poll::Ready(Ok(Chunk::End | Chunk::Trailers(_))), Content::Watch(_)) => meter.note_failure(),
-            (Poll::Ready(Ok(Chunk::End | Chunk::Trailers(_))), _) => meter.note_end(),
-            _ if is_end => meter.note_end(),
-            _ => return,
-        }
-        self.meter = None;
-    }
-
     fn end_stall(&mut self) {
         if let Some(stall) = self.stall.take() {
             self.context.conn.buffers.update(stall.buffered, 0, stall.limit);
@@ -164,15 +136,15 @@ impl BodySource for ResponseBody {
             Content::Watch(live) => live.poll_chunk(cx),
             Content::Log(log) => log.poll_chunk(cx),
         });
-        if self.meter.is_some() {
-            self.measure(cx, &polled);
-        }
         let Poll::Ready(chunk) = polled else { return self.poll_idle(cx) };
         let context = &self.context;
         match (&chunk, &self.content) {
             (Ok(Chunk::Data(data)), _) => {
                 context.bytes.update(|bytes| bytes + data.len() as u64);
                 context.note_bytes(data.len() as u64);
+                if matches!(&self.content, Content::Watch(live) if live.watch.cursor.is_past_initial_events()) {
+                    context.end_initial_events();
+                }
                 if let Some((limit, timer)) = &mut self.idle {
                     timer.as_mut().reset(Instant::now() + *limit);
                 }
@@ -209,7 +181,6 @@ impl Drop for ResponseBody {
     fn drop(&mut self) {
         self.end_stall();
         if self.is_end() {
-            self.meter.iter_mut().for_each(|meter| meter.note_end());
             self.context.end.update(|end| if end == End::ClientClosed { End::Complete } else { end });
         }
     }

@@ -1,7 +1,9 @@
 //! A request's body, streamed to the backend and kept meanwhile, so that it can be sent again.
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
@@ -9,6 +11,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 
 use crate::net::body::{BodySource, Chunk, Cut, InboundBody, Polled};
+use crate::who::Who;
 
 /// The largest body that an apiserver accepts.
 const MAX_KEPT_BODY: usize = 3 << 20;
@@ -18,6 +21,9 @@ const MAX_TRAILER_BYTES: usize = 15 * 1024;
 
 /// What all replay bodies hold together.
 static KEPT: AtomicUsize = AtomicUsize::new(0);
+/// What each client's hold, by a secret hash of its name. The few that have one hash share.
+static KEPT_BY_CLIENT: [AtomicUsize; 1024] = [const { AtomicUsize::new(0) }; _];
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// A body that can be sent once for each attempt. It holds `None` for a request without a body.
 pub(crate) struct ReplayBody(Option<Rc<RefCell<SharedBody>>>);
@@ -35,6 +41,8 @@ struct ReadPosition {
 struct SharedBody {
     source: InboundBody,
     budget: usize,
+    /// Its index in `KEPT_BY_CLIENT`.
+    client: usize,
     kept: Vec<u8>,
     /// Whether `kept` is all that the client has sent.
     whole: bool,
@@ -56,15 +64,26 @@ impl ReplayBody {
     /// `budget` is for all replay bodies in the process.
     pub(crate) fn new(source: InboundBody, budget: usize) -> Self {
         Self((!source.is_end()).then(|| {
-            let shared =
-                SharedBody { source, budget, kept: Vec::new(), whole: true, wanted: true, ending: None, attempt: 0 };
+            let shared = SharedBody {
+                source,
+                budget,
+                client: 0,
+                kept: Vec::new(),
+                whole: true,
+                wanted: true,
+                ending: None,
+                attempt: 0,
+            };
             Rc::new(RefCell::new(shared))
         }))
     }
 
     /// Reads from the start. Only while `can_replay`.
-    pub(crate) fn reader(&self) -> ReplayReader {
+    pub(crate) fn reader(&self, client: impl FnOnce() -> Who) -> ReplayReader {
         ReplayReader(self.0.clone().map(|shared| {
+            if shared.borrow().attempt == 0 {
+                shared.borrow_mut().client = HASHER.hash_one(client()) as usize % KEPT_BY_CLIENT.len();
+            }
             shared.borrow_mut().attempt += 1;
             let attempt = shared.borrow().attempt;
             ReadPosition { shared, attempt, position: 0, ended: false }
@@ -152,14 +171,19 @@ impl SharedBody {
             return;
         }
         let total = KEPT.fetch_add(data.len(), Relaxed) + data.len();
+        let own = KEPT_BY_CLIENT[self.client].fetch_add(data.len(), Relaxed) + data.len();
         self.kept.extend_from_slice(data);
-        if !self.wanted || self.kept.len() > MAX_KEPT_BODY || total > self.budget {
+        // A client's other bodies may hold no more than stays free, so some always does: Choudhury and Hahne's dynamic
+        // threshold.
+        if !self.wanted || self.kept.len() > MAX_KEPT_BODY || total + (own - self.kept.len()) > self.budget {
             self.forget();
         }
     }
 
     fn forget(&mut self) {
-        KEPT.fetch_sub(std::mem::take(&mut self.kept).len(), Relaxed);
+        let bytes = std::mem::take(&mut self.kept).len();
+        KEPT.fetch_sub(bytes, Relaxed);
+        KEPT_BY_CLIENT[self.client].fetch_sub(bytes, Relaxed);
         self.whole = false;
     }
 }

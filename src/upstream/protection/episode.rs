@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Shorter waits are usual when a controller starts, and nobody notices them.
-const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
+/// A shorter hold is usual when a controller starts, and nobody notices it.
+const NOTICEABLE: Duration = Duration::from_secs(1);
 /// Longer than a flood pauses between its retries.
 const OVER_AFTER: Duration = Duration::from_secs(10);
 
-/// When the present one began, and when it was last seen to go on.
 #[derive(Default)]
-pub(crate) struct Episode(Option<(Instant, Instant)>);
+pub(crate) struct Episode {
+    holding_since: Option<Instant>,
+    /// When the announced one began, and when it was last seen to go on.
+    announced: Option<(Instant, Instant)>,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Announcement {
@@ -20,24 +23,15 @@ pub(crate) enum Announcement {
 }
 
 impl Episode {
-    /// `held_since` is when the oldest of the reads that are held came.
-    pub(crate) fn tick(&mut self, now: Instant, held_since: Option<Instant>) -> Option<Announcement> {
-        let noticeable = held_since.filter(|since| now - *since >= NOTICEABLE_WAIT);
-        match (self.0, noticeable) {
-            (None, Some(since)) => {
-                self.0 = Some((since, now));
-                Some(Announcement::Began)
-            }
-            (Some((began, _)), Some(_)) => {
-                self.0 = Some((began, now));
-                None
-            }
-            (Some((began, last)), None) if now - last >= OVER_AFTER => {
-                self.0 = None;
-                Some(Announcement::Ended { lasted: last - began })
-            }
-            _ => None,
+    pub(crate) fn tick(&mut self, now: Instant, is_holding: bool) -> Option<Announcement> {
+        self.holding_since = is_holding.then(|| self.holding_since.unwrap_or(now));
+        if let Some(since) = self.holding_since.filter(|since| now - *since >= NOTICEABLE) {
+            let began = self.announced.map(|(began, _)| began);
+            self.announced = Some((began.unwrap_or(since), now));
+            return began.is_none().then_some(Announcement::Began);
         }
+        let (began, last) = self.announced.take_if(|(_, last)| now - *last >= OVER_AFTER)?;
+        Some(Announcement::Ended { lasted: last - began })
     }
 }
 
@@ -48,13 +42,9 @@ mod tests {
     #[test]
     fn a_flood_with_pauses_is_one_episode_and_a_brief_wait_is_none() {
         let (mut episode, start) = (Episode::default(), Instant::now());
-        let at = |seconds| start + Duration::from_secs(seconds);
-        assert_eq!(episode.tick(at(0), Some(at(0))), None);
-        assert_eq!(episode.tick(at(1), Some(at(0))), Some(Announcement::Began));
-        assert_eq!(
-            [episode.tick(at(9), None), episode.tick(at(20), Some(at(15))), episode.tick(at(29), None)],
-            [None, None, None]
-        );
-        assert_eq!(episode.tick(at(30), None), Some(Announcement::Ended { lasted: Duration::from_secs(20) }));
+        let mut tick = |seconds, is_holding| episode.tick(start + Duration::from_secs(seconds), is_holding);
+        assert_eq!([tick(0, true), tick(1, true)], [None, Some(Announcement::Began)]);
+        assert_eq!([tick(9, false), tick(10, true), tick(20, true), tick(29, false)], [None, None, None, None]);
+        assert_eq!(tick(30, false), Some(Announcement::Ended { lasted: Duration::from_secs(20) }));
     }
 }
