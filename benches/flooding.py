@@ -7,7 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import Api, Mode, Proxy, cluster, flood
+import bursts
+from bursts import Burst
+from harness import Api, Apiserver, Mode, Proxy, cluster, flood
 from harness.api import NETWORK_ERRORS
 
 NODES = 150
@@ -29,29 +31,56 @@ class Unprotected(Proxy):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/storm")
-    parser.add_argument("scenarios", nargs="*", type=flood.Scenario, default=list(flood.Scenario))
+    names = [each.value for each in (*flood.Scenario, *Burst)]
+    parser.add_argument("names", nargs="*", default=names)
     parser.add_argument("--seconds", type=int, default=20)
     parser.add_argument("--objects", type=int, default=3000)
     options = parser.parse_args()
     if options.seconds < 1 or options.objects < 1:
         parser.error("--seconds and --objects must be at least 1")
+    if unknown := set(options.names) - set(names):
+        parser.error(f"there is no {min(unknown)}; choose from {', '.join(names)}")
     token = flood.prepare(options.objects)
+    if scenarios := [each for each in flood.Scenario if each.value in options.names]:
+        run_floods(scenarios, token, options.seconds, options.objects)
+    if chosen := [each for each in Burst if each.value in options.names]:
+        run_bursts(chosen)
+
+
+def run_floods(scenarios: list[flood.Scenario], token: str, seconds: int, objects: int) -> None:
     print("| Flood | Protection | Others' median, ms | p95, ms | Failed | Lists served | Refused | Growth, MiB |")
     print("|---" * 8 + "|")
-    for scenario in options.scenarios:
+    for scenario in scenarios:
+        if scenario is flood.Scenario.NAME:
+            flood.prepare_bundles(objects // 10)
         for protection, kind in (("off", Unprotected), ("on", Proxy)):
             restart_apiservers()
             with kind(Mode.TERMINATE) as proxy:
-                figures = trial(proxy.address, scenario, token, options.seconds)
+                figures = trial(proxy.address, scenario, token, seconds)
             print("|", " | ".join([scenario.value, protection, *figures]), "|", flush=True)
+
+
+def run_bursts(chosen: list[Burst]) -> None:
+    print("| Burst | Lists | Directly, ms | Through apilb, ms | Failed |")
+    print("|---" * 5 + "|")
+    for burst in chosen:
+        if burst is Burst.FAR:
+            bursts.move_etcd_away()
+            restart_apiservers()
+        paths = burst.paths(f"{flood.OBJECTS}?limit=50")
+        direct = statistics.median(bursts.send(each.address, paths)[0] for each in cluster().apiservers)
+        with Proxy(Mode.TERMINATE) as proxy:
+            through, failed = bursts.send(proxy.address, paths)
+        print(f"| {burst.value} | {len(paths)} | {direct * 1000:,.0f} | {through * 1000:,.0f} | {failed} |", flush=True)
 
 
 def restart_apiservers() -> None:
     """So that no trial inherits another's heap or backlog. The list waits for each one's cache to fill."""
     for apiserver in cluster().apiservers:
         apiserver.process.kill()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Apiserver.start, cluster().apiservers))
     for apiserver in cluster().apiservers:
-        apiserver.start()
         apiserver.api().json("GET", f"{flood.OBJECTS}?resourceVersion=0")
 
 

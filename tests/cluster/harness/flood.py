@@ -19,6 +19,13 @@ OBJECTS = f"{NAMESPACE}/configmaps"
 STREAMING = "?watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true"
 END_OF_STATE = b"k8s.io/initial-events-end"
 USER_AGENT = "log-agent/v1"
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Origin": "https://localhost",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "A" * 22 + "==",
+}
 
 
 class Scenario(enum.Enum):
@@ -28,6 +35,26 @@ class Scenario(enum.Enum):
     INFORMERS = "informers"
     # Lists with a certificate in system:masters, which Priority and Fairness exempts.
     MASTERS = "masters"
+    # Lists of one name across all namespaces.
+    NAME = "name"
+    # Lists whose selector matches nothing.
+    SELECTOR = "selector"
+    # Pages of less than 1 MiB.
+    PAGES = "pages"
+    METRICS = "metrics"
+    # Streaming lists over WebSocket.
+    WEBSOCKET = "websocket"
+
+    @property
+    def path(self) -> str:
+        return {
+            Scenario.INFORMERS: OBJECTS + STREAMING,
+            Scenario.WEBSOCKET: OBJECTS + STREAMING,
+            Scenario.NAME: "/api/v1/configmaps?fieldSelector=metadata.name%3Dbundle",
+            Scenario.SELECTOR: f"{OBJECTS}?labelSelector=absent",
+            Scenario.PAGES: f"{OBJECTS}?limit=200",
+            Scenario.METRICS: "/metrics",
+        }.get(self, OBJECTS)
 
     @property
     def who(self) -> str:
@@ -58,6 +85,15 @@ def prepare(objects: int) -> str:
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, range(4)))
     return str(api.json("POST", f"{NAMESPACE}/serviceaccounts/agent/token", {"spec": {}})["status"]["token"])
+
+
+def prepare_bundles(namespaces: int) -> None:
+    """Gives each of some new namespaces a ConfigMap of 40 KB with one name, as a CA bundle has."""
+    api = cluster().apiservers[0].api()
+    for number in range(namespaces):
+        api.json("POST", "/api/v1/namespaces", {"metadata": {"name": f"team-{number}"}})
+        bundle = {"metadata": {"name": "bundle"}, "data": {f"ca-{part}": "c" * 40 for part in range(800)}}
+        api.json("POST", f"/api/v1/namespaces/team-{number}/configmaps", bundle)
 
 
 class Flood:
@@ -98,19 +134,20 @@ class Flood:
 
     def _list(self, connection: http.client.HTTPSConnection, headers: dict[str, str]) -> float:
         """Returns how long to wait before the next."""
-        streams = self.scenario is Scenario.INFORMERS
-        connection.request("GET", OBJECTS + (STREAMING if streams else ""), headers=headers)
+        upgrade = UPGRADE if self.scenario is Scenario.WEBSOCKET else {}
+        connection.request("GET", self.scenario.path, headers=headers | upgrade)
         response = connection.getresponse()
-        if streams and response.status == 200:
-            tail = b""
+        is_served = response.status in (101, 200)
+        if is_served and STREAMING in self.scenario.path:
+            tail, stream = b"", response.fp if upgrade else response
             while END_OF_STATE not in tail:
-                if not (more := response.read1(1 << 20)):
+                if not (more := stream.read1(1 << 20)):
                     raise http.client.IncompleteRead(tail)
                 tail = tail[-len(END_OF_STATE) :] + more
             connection.close()
         else:
             response.read()
-        counter = self.served if response.status == 200 else self.refused
+        counter = self.served if is_served else self.refused
         with counter.get_lock():
             counter.value += 1
-        return 0 if response.status == 200 else float(response.getheader("Retry-After", "1"))
+        return 0 if is_served else float(response.getheader("Retry-After", "1"))
