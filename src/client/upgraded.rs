@@ -24,8 +24,10 @@ use super::phase::PhaseClock;
 
 /// Kubernetes sends 32 KiB at a time. A frame far past that is a damaged length.
 pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
-/// One TLS record. Each WebSocket keeps a buffer of this size.
+/// One TLS record.
 const BUFFER_BYTES: usize = 16 * 1024;
+/// Each WebSocket keeps this much even while it is idle, and a load test holds thousands. It grows for a larger frame.
+const WEBSOCKET_READ_BYTES: usize = 4 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -84,9 +86,10 @@ impl DuplexConn {
             return Err(client.fault(FaultCause::UpgradeLost, "the 101 has a wrong Sec-WebSocket-Accept"));
         }
         let protocol = chosen(client, &response, PROTOCOL, offers)?;
-        let config = (WebSocketConfig::default().read_buffer_size(BUFFER_BYTES).write_buffer_size(BUFFER_BYTES))
-            .max_frame_size(Some(MAX_FRAME_BYTES))
-            .max_message_size(Some(MAX_FRAME_BYTES));
+        let config =
+            (WebSocketConfig::default().read_buffer_size(WEBSOCKET_READ_BYTES).write_buffer_size(BUFFER_BYTES))
+                .max_frame_size(Some(MAX_FRAME_BYTES))
+                .max_message_size(Some(MAX_FRAME_BYTES));
         let socket = WebSocketStream::from_raw_socket(io, Role::Client, Some(config)).await;
         Ok((Self::new(client, Framing::WebSocket(Box::new(socket))), protocol))
     }

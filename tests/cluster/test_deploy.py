@@ -15,24 +15,13 @@ EXAMPLE_BACKENDS = ("192.0.2.11:6443", "192.0.2.12:6443", "192.0.2.13:6443")
 
 
 class StaticPod(unittest.TestCase):
-    def build_image(self):
-        """Builds the Containerfile, with the binary under test in place of the stage that compiles."""
-        folder = WORK / "container"
-        run(DEPLOY / "container/gather", APILB, folder / "build/out")
-        buildah = ("buildah", f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=vfs")
-        run(*buildah, "build", "--pull-never", f"--build-context=build={folder}/build", "--tag=localhost/apilb:0.1.0",
-            "--file", DEPLOY / "container/Containerfile", DEPLOY / "container")  # fmt: skip
-        run(*buildah, "push", "localhost/apilb:0.1.0", f"docker-archive:{folder}/image.tar:localhost/apilb:0.1.0")
-        node.import_image(folder / "image.tar")
-        shutil.rmtree(folder)
-
     def start_kubelet(self, command):
         cluster().kubelet.kill()
         cluster().kubelet = Process("kubelet", *command)
 
     def test_a_kubelet_that_has_no_other_way_to_the_cluster_runs_it(self):
         direct = Kubectl(cluster().apiservers[0].address, "admin")
-        self.build_image()
+        node.import_apilb_image()
         folder = WORK / "etc-apilb"
         folder.mkdir()
         config = (DEPLOY / "static-pod/apilb.toml").read_text()

@@ -1,7 +1,6 @@
 """docs/loadtest.md on the real cluster: the search finds nginx's limit, and the Job's results merge."""
 
 import json
-import shutil
 import socket
 import unittest
 from pathlib import Path
@@ -34,16 +33,6 @@ class Search(unittest.TestCase):
 
 
 class Job(unittest.TestCase):
-    def build_image(self):
-        folder, name = WORK / "generator", "localhost/apilb:0.1.0"
-        run(DEPLOY / "container/gather", APILB, folder / "build/out")
-        buildah = ("buildah", f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=vfs")
-        run(*buildah, "build", "--pull-never", f"--build-context=build={folder}/build", f"--tag={name}",
-            "--file", DEPLOY / "container/Containerfile", DEPLOY / "container")  # fmt: skip
-        run(*buildah, "push", name, f"docker-archive:{folder}/image.tar:{name}")
-        node.import_image(folder / "image.tar")
-        shutil.rmtree(folder)
-
     def apply(self, name, changes):
         """This cluster has no scheduler and no pod network."""
         text = (DEPLOY / "loadtest" / name).read_text()
@@ -56,7 +45,7 @@ class Job(unittest.TestCase):
     def test_its_generators_pass_with_their_own_rights_and_their_logs_merge(self):
         address = cluster().apiservers[0].address
         self.kubectl = Kubectl(address, "admin")
-        self.build_image()
+        node.import_apilb_image()
         self.enterContext(Process(
             "controller-manager", "kube-controller-manager", f"--kubeconfig={kubeconfig(address, 'admin')}",
             "--secure-port=0", "--leader-elect=false", f"--root-ca-file={CA}",

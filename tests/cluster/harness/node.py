@@ -1,5 +1,6 @@
 """The cluster's one node: containerd, a kubelet, and a busybox image built here."""
 
+import functools
 import hashlib
 import json
 import os
@@ -7,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from .pki import CA, NODE_ADDRESS, kubeconfig
-from .process import LOGS, WORK, Process, run, wait_for
+from .process import APILB, LOGS, WORK, Process, run, wait_for
 
 IMAGE = "cluster.test/busybox:1"
 STATIC_PODS = WORK / "manifests"
@@ -61,6 +62,19 @@ def start_containerd() -> Process:
 
 def import_image(archive: Path) -> None:
     run("ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", archive)
+
+
+@functools.cache
+def import_apilb_image() -> None:
+    """Builds the Containerfile, with the binary under test in place of the stage that compiles."""
+    source, folder, name = Path(__file__).parents[3] / "deploy/container", WORK / "container", "localhost/apilb:0.1.0"
+    run(source / "gather", APILB, folder / "build/out")
+    buildah = ("buildah", f"--root={folder}/storage", f"--runroot={folder}/run", "--storage-driver=vfs")
+    run(*buildah, "build", "--pull-never", f"--build-context=build={folder}/build", f"--tag={name}",
+        "--file", source / "Containerfile", source)  # fmt: skip
+    run(*buildah, "push", name, f"docker-archive:{folder}/image.tar:{name}")
+    import_image(folder / "image.tar")
+    shutil.rmtree(folder)
 
 
 def start_kubelet(apiserver: str) -> Process:
