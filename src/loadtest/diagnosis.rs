@@ -150,7 +150,7 @@ fn in_words(hops: &[Hop]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::{Args, Command, FromArgMatches};
+    use clap::{Arg, Args, Command, FromArgMatches};
 
     use super::super::plan::LoadPlan;
     use super::*;
@@ -162,7 +162,8 @@ mod tests {
 
     /// The phases take 1, 5, 10 and 50 ms with no load.
     fn report(loaded: [f64; 4]) -> LoadReport {
-        let words = LoadPlan::augment_args(Command::new("")).get_matches_from(["", "--pod=a", "--scenario=connect"]);
+        let command = Command::new("").args(["compare", "merge"].map(Arg::new));
+        let words = LoadPlan::augment_args(command).get_matches_from(["", "--pod=a", "--scenario=connect"]);
         let mut report = LoadReport::new(String::new(), &LoadPlan::from_arg_matches(&words).unwrap());
         let latencies = [1.0, 5.0, 10.0, 50.0].into_iter().zip(loaded).map(|(min, loaded)| latency(min, loaded));
         report.phases_ms = Phase::OPENING.into_iter().zip(latencies).collect();
