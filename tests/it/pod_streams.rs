@@ -164,3 +164,20 @@ async fn a_drain_names_the_pods_that_it_waits_for_and_closes_them_only_if_asked(
     rig.control(&["drain", &rig.name_of(0), "--force", "--timeout", "1ms", "--close"]).await.success();
     assert_told(&mut client, "operator closed").await;
 }
+
+#[tokio::test]
+async fn a_stopping_backend_keeps_a_watch_until_its_exec_has_ended() {
+    let rig = Rig::with(2).start().await;
+    rig.control(&["drain", &rig.name_of(1)]).await.success();
+    let (exec, client) = (echoing_exec(&rig.dial()).await, rig.client().await);
+    let (mut watch, _) = rig.watch(&client, PODS).await;
+    rig.assert_follows(&mut watch).await;
+    rig.control(&["undrain", &rig.name_of(1)]).await.success();
+    rig.set_readyz(0, Readyz::ShuttingDown).await;
+    until("the watch has moved", async || rig.backend_status(rig.backends[1].address).await["watches"] == 1).await;
+    rig.assert_follows(&mut watch).await;
+    pause(1000).await;
+    assert_eq!(rig.backends.watches(), [1, 1]);
+    drop(exec);
+    until("the backend is let go", async || rig.backends.watches() == [0, 1]).await;
+}

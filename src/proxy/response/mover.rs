@@ -7,6 +7,7 @@
 mod cursor;
 mod freshness;
 mod gzip;
+mod hold;
 mod live;
 mod log;
 mod request;

@@ -14,6 +14,7 @@ use tracing::Instrument;
 use tracing::field::display;
 
 use super::gzip::Decompressed;
+use super::hold::hold_for_tunnels;
 use super::source::{Answer, MoveTarget, ResumeError, Source};
 use crate::config::Balance;
 use crate::k8s::watch::Encoding;
@@ -180,6 +181,10 @@ impl Source for LiveSource {
         self.context.backend.set(Some(to));
         self.context.conn.pinned.set(Some(guard.backend().id));
         self.handle.borrow_mut().transfer(guard);
+    }
+
+    fn leave_behind(&self, body: Self::Body) {
+        hold_for_tunnels(self.current(), body);
     }
 
     fn note_refusal(&self, backend: BackendId, why: ResumeError) {

@@ -35,6 +35,8 @@ pub(crate) trait Source: 'static {
     fn move_delay(&self) -> Duration;
     /// Counts the stream where it now is. `why` is absent for a request that was only resent.
     fn transfer(&self, guard: Self::Guard, why: Option<WatchMove>);
+    /// Takes the response that the stream is leaving, before `transfer`.
+    fn leave_behind(&self, _body: Self::Body) {}
     fn note_refusal(&self, backend: BackendId, why: ResumeError);
     fn note_end(&self, end: End);
     fn set_mobility(&self, mobility: Mobility);

@@ -159,6 +159,7 @@ impl<S: Source, C: Cursor> Mover<S, C> {
         let is_hopeless =
             self.mobility == Mobility::Never || self.stay.as_ref().is_some_and(|stay| now >= stay.since + MAX_STAY);
         if or_end && C::CLIENT_REOPENS && is_hopeless {
+            self.upstream.take().into_iter().for_each(|left| self.source.leave_behind(left.body));
             return self.recover(WatchMove::Leaving);
         }
         // Where there is time, it goes to the backend that it would be rebalanced to anyway.
@@ -231,11 +232,12 @@ impl<S: Source, C: Cursor> Mover<S, C> {
         match outcome {
             // A refresh may have carried the cursor further meanwhile, but only across no items.
             Outcome::Moved(Opened { upstream, guard }, place, why) => {
-                self.source.transfer(guard, Some(why));
-                self.cursor.resume(place);
-                if self.upstream.replace(upstream).is_some() {
+                if let Some(left) = self.upstream.replace(upstream) {
+                    self.source.leave_behind(left.body);
                     (self.false_starts, self.withheld) = (0, None);
                 }
+                self.source.transfer(guard, Some(why));
+                self.cursor.resume(place);
                 (self.last_move, self.stay) = (Some(Instant::now()), None);
                 self.refreshing.iter_mut().for_each(|refreshing| refreshing.then_move_to = None);
             }
