@@ -5,6 +5,7 @@ mod client_hello;
 mod exec;
 mod haproxy;
 mod nginx;
+mod port_forward;
 mod request;
 mod spdy;
 mod watch;
@@ -18,6 +19,7 @@ pub(crate) const TARGETS: &[(&str, Target)] = &[
     ("exec", exec::run),
     ("haproxy", haproxy::run),
     ("nginx", nginx::run),
+    ("port_forward", port_forward::run),
     ("request", request::run),
     ("spdy", spdy::run),
     ("watch", watch::run),

@@ -8,6 +8,7 @@ pub(crate) mod log;
 pub(crate) mod manifest;
 mod parameters;
 pub(crate) mod pod_stream;
+pub mod port_forward;
 pub mod request;
 pub(crate) mod review;
 pub mod spdy;

@@ -16,6 +16,8 @@ pub(crate) use batch::BatchedWriter;
 pub(crate) use buffer::{BLOCK, Buffer, free_spare_blocks};
 pub(crate) use published::Published;
 pub(crate) use registry::{Registered, Registration, Registry};
-pub(crate) use socket::{DownstreamTls, Socket, UpstreamTls, keep_alive, limit_unsent, linger, peer_has_closed};
+pub(crate) use socket::{
+    DownstreamTls, Socket, UpstreamTls, keep_alive, limit_unread, limit_unsent, linger, peer_has_closed,
+};
 pub(crate) use splice::close_spare_pipes;
 pub(crate) use task::{Guarded, Task, spawn_task};

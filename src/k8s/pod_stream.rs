@@ -22,7 +22,7 @@ pub(crate) enum PodStreamKind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum StreamProtocol {
+pub enum StreamProtocol {
     Spdy,
     WebSocket,
 }

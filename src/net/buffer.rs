@@ -37,6 +37,10 @@ impl Buffer {
         self.0.as_ref().map_or(&[], |storage| &storage.space[storage.filled.clone()])
     }
 
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.0.as_mut().map_or(&mut [], |storage| &mut storage.space[storage.filled.clone()])
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.0.as_ref().map_or(0, |storage| storage.filled.len())
     }

@@ -121,6 +121,13 @@ pub(crate) fn limit_unsent(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_tcp_notsent_lowat(BLOCK as u32);
 }
 
+/// Does for what a peer sends us what `limit_unsent` does for what we send. The kernel would grow this buffer to
+/// megabytes. A fixed size caps a long path's speed, so this is only for a peer that sends faster than it is read.
+pub(crate) fn limit_unread(socket: &TcpStream) {
+    // The kernel doubles the size. Fails only on a connection that is already gone.
+    let _ = SockRef::from(socket).set_recv_buffer_size(2 * BLOCK);
+}
+
 /// Asks the kernel, which knows before any of our tasks does.
 pub(crate) fn peer_has_closed(socket: &impl AsFd) -> bool {
     let mut asked = [PollFd::new(socket, PollFlags::RDHUP)];

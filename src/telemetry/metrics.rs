@@ -72,6 +72,8 @@ counter!(WatchMove, "apilb_watch_moves_total", "Watches carried on from another 
     Leaving = "leaving", Cut = "cut", Expired = "expired", Rebalance = "rebalance");
 counter!(LogMove, "apilb_log_moves_total", "Followed container logs carried on from another backend.", "reason":
     Leaving = "leaving", Cut = "cut");
+counter!(PortForwardMove, "apilb_port_forward_moves_total", "New sessions that port-forwards were given.", "reason":
+    Leaving = "leaving", Cut = "cut", Reset = "reset");
 counter!(StreamFailure, "apilb_stream_failures_total", "Streams that a backend's fault ended.", "class":
     Watch = "watch", Exec = "exec", Other = "other");
 counter!(Shed, "apilb_responses_cut_total", "Responses cut because their clients did not read them.", "limit":
@@ -99,6 +101,7 @@ pub(crate) fn collect(out: &mut Exposition) {
     Replay::collect(out);
     WatchMove::collect(out);
     LogMove::collect(out);
+    PortForwardMove::collect(out);
     StreamFailure::collect(out);
     Shed::collect(out);
     OwnError::collect(out);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::access::End;
 use super::exposition::Exposition;
 use super::histogram::DurationHistogram;
-use crate::k8s::pod_stream::{PodStreamKind, PodStreamRequest, StreamProtocol};
+use crate::k8s::pod_stream::{MAX_PORTS, PodStreamKind, PodStreamRequest, StreamProtocol};
 use crate::net::Guarded;
 use crate::text::printable;
 
@@ -133,6 +133,20 @@ impl PodStream {
 
     pub(crate) fn rename_client(&self, who: String) {
         self.latest.lock().report.who = who;
+    }
+
+    pub(crate) fn note_port(&self, port: u16) {
+        let ports = &mut self.latest.lock().report.request.ports;
+        if ports.len() < MAX_PORTS && !ports.contains(&port) {
+            ports.push(port);
+        }
+    }
+
+    /// For a port-forward that has a new session with a backend.
+    pub(crate) fn note_move(&self, backend: SocketAddr, audit_id: String, reason: &str) {
+        let report = &mut self.latest.lock().report;
+        (report.backend, report.audit_id) = (backend, audit_id);
+        log_stream!(&*report, reason, "stream moved");
     }
 
     pub(crate) fn end(&self, end: End, exit_code: Option<i32>) {

@@ -22,7 +22,7 @@ pub(crate) enum StreamCommand {
     Refresh { prime: Option<BackendId> },
     /// For a watch: move to this backend, or else stay.
     Rebalance(BackendId),
-    /// For a watch or a log: move off this backend. With `or_end`, a watch ends if that is impossible.
+    /// For a watch, a log or a port-forward: move off this backend. With `or_end`, a watch ends if that is impossible.
     Leave { from: BackendId, or_end: bool },
     /// For a watch: end at an event boundary.
     Finish,
@@ -48,7 +48,7 @@ pub(crate) struct Topic(u64);
 pub(crate) enum Mobility {
     /// It has no resume point.
     Never,
-    /// It moves only when it loses its backend: a log, or a watch whose API may ignore the version that it asks for.
+    /// It moves only when it loses its backend: a log, a port-forward, or a watch whose API may ignore the version that it asks for.
     WhenForced,
     Always,
 }

@@ -4,7 +4,8 @@ import contextlib
 import time
 import unittest
 
-from harness import Kubectl, Mode, Process, Shutdown, Watch, cluster, node, note, wait_for
+from harness import Flavor, Kubectl, Mode, Process, Shutdown, Watch, cluster, node, note, wait_for
+from harness.forwarding import Checksums
 from harness.pki import kubeconfig
 from harness.process import unique
 from harness.workload import CONFIGMAPS, WRITERS, Resource, Workload
@@ -105,6 +106,10 @@ class Rolling(Drill):
         cls.start_controller_manager()
         cls.kubectl("wait", "--timeout=50s", "--for=condition=Ready", "node/localhost")
         cls.ready_before = cls.node_ready()
+        cls.forwards = {
+            flavor: cls.enterClassContext(Checksums(Kubectl(cls.proxy.address, flavor=flavor)))
+            for flavor in (Flavor.WEBSOCKET, Flavor.SPDY)
+        }
 
         for apiserver in cluster().apiservers:
             apiserver.stop()
@@ -113,6 +118,8 @@ class Rolling(Drill):
             # The pause between nodes of a brisk upgrade.
             time.sleep(3)
             cls.proxy.wait_ready()
+        for forward in cls.forwards.values():
+            forward.finish()
 
     @classmethod
     def start_controller_manager(cls):
@@ -139,6 +146,16 @@ class Rolling(Drill):
         self.load.create(ACCOUNTS, "after")
         self.quiet.expect("after")
         self.assertEqual([row.split()[0] for row in self.quiet.output().splitlines()], ["NAME", "before", "after"])
+
+    def test_each_connection_through_a_port_forward_arrives_whole(self):
+        for flavor, forward in self.forwards.items():
+            with self.subTest(flavor):
+                note(
+                    f"{flavor.value}: {sum(forward.results)} of {len(forward.results)} forwarded connections were whole"
+                )
+                self.assertGreaterEqual(len(forward.results), 200)
+                self.assertEqual(forward.results.count(False), 0)
+                self.assertTrue(forward.kubectl.running(), forward.kubectl.output()[-2000:])
 
     def test_controller_manager_keeps_its_lease(self):
         renewed = self.lease()["renewTime"]

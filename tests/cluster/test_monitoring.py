@@ -7,7 +7,7 @@ import unittest
 import urllib.parse
 from pathlib import Path
 
-from harness import WORK, Api, Mode, Process, Proxy, Watch, cluster, free_port, run, wait_for
+from harness import WORK, Api, Kubectl, Mode, Process, Proxy, Watch, cluster, free_port, run, wait_for
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy/monitoring"
@@ -37,6 +37,7 @@ class Monitoring(unittest.TestCase):
     @classmethod
     def traffic(cls):
         Api(cls.proxy.address, "alice").json("GET", "/version")
+        Kubectl(cls.proxy.address)("exec", "box", "--", "true")
         get(cls.proxy.address, "/")  # Plain HTTP: a failed handshake.
 
     def test_promtool_finds_nothing_in_the_metrics(self):

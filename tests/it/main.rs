@@ -32,6 +32,7 @@ mod metrics;
 mod mocks;
 mod neighbours;
 mod pod_streams;
+mod port_forward;
 mod protection;
 mod proxy_protocol;
 mod released;

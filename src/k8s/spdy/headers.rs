@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 use flate2::{Decompress, FlushDecompress, Status};
 
-use super::{Error, MAX_HEADER_BYTES};
+use super::frame::{Error, MAX_HEADER_BYTES};
 
 /// A zlib header that announces a preset dictionary, then the Adler-32 of `DICTIONARY`.
 const ZLIB_HEADER: [u8; 6] = [0x78, 0x20, 0xe3, 0xc6, 0xa7, 0xc2];

@@ -3,6 +3,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use bytes::{BufMut, Bytes, BytesMut};
+
 use super::*;
 
 /// Compresses as Go does: one stream with the dictionary, flushed after each block.

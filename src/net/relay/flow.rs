@@ -231,7 +231,8 @@ impl Flow {
     }
 
     pub(crate) fn is_backlogged(&self) -> bool {
-        self.sink == WriteState::Unflushed || self.sink == WriteState::Flushed && self.released > 0
+        self.sink == WriteState::Unflushed
+            || self.sink == WriteState::Flushed && (self.released > 0 || self.pipe.is_some())
     }
 
     pub(crate) fn is_discarding(&self) -> bool {

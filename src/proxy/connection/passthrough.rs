@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::alerts::AlertWatcher;
-use crate::config::Timeouts;
+use crate::config::{PoolKind, Timeouts};
 use crate::net::descriptors::CountedSocket;
 use crate::net::relay::{Relay, RelayTimeouts};
 use crate::net::{self, Buffer, Socket};
@@ -35,6 +35,8 @@ struct PassthroughConn {
     account: OpenStream,
     started: Instant,
     end: Option<End>,
+    /// It may carry an exec, whose pings must not wait long behind an upload, and its buffer is not limited yet.
+    may_need_limit: bool,
     _sockets: [CountedSocket; 2],
 }
 
@@ -56,12 +58,16 @@ pub(crate) fn start(
             log(info, None, started, 0, End::NoBackend);
             return None;
         };
-        net::limit_unsent(&backend);
+        let may_need_limit = pool.config().kind == PoolKind::Apiserver;
+        if may_need_limit {
+            net::limit_unsent(&backend);
+        }
         let alerts = hello.map(|hello| AlertWatcher::new(hello, info.peer, handle.backend().address));
         let timeouts = RelayTimeouts { idle: timeouts.stream_idle, half_closed: timeouts.half_closed };
         let relay = Relay::new((client, early), (backend, Buffer::default()), alerts, timeouts);
         let _sockets = [counted, CountedSocket::default()];
-        let mut conn = PassthroughConn { relay, peer, permit, handle, account, started, end: None, _sockets };
+        let mut conn =
+            PassthroughConn { relay, peer, permit, handle, account, started, end: None, may_need_limit, _sockets };
         Some(Stage::new(poll_fn(move |cx| conn.poll(cx).map(|()| None))))
     }))
 }
@@ -78,6 +84,10 @@ impl PassthroughConn {
             let before = self.relay.total_bytes();
             let polled = self.relay.poll(cx);
             self.account.add_bytes(self.relay.total_bytes() - before);
+            if self.may_need_limit && self.relay.backlogged().0 {
+                net::limit_unread(&self.relay.client);
+                self.may_need_limit = false;
+            }
             end_of_relay(std::task::ready!(polled))
         };
         if end == End::BackendCut {

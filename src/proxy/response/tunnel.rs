@@ -1,8 +1,11 @@
 //! A connection after a 101.
 
 mod exec;
+mod port_forward;
 mod record;
+mod redial;
 mod relayed;
+mod wire;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -12,10 +15,13 @@ use http::{HeaderMap, StatusCode};
 use tokio::io::AsyncWriteExt;
 
 use self::exec::ExecSession;
+use self::port_forward::PortForward;
 use self::record::{PendingRecord, Record};
+use self::redial::Redialer;
 use self::relayed::RelayedTunnel;
 pub(crate) use self::relayed::{end_of_cut, end_of_relay};
 use crate::k8s::exec::Tracker;
+use crate::k8s::port_forward::{self as session, StreamProtocol};
 use crate::k8s::request::Responder;
 use crate::net::{self, Buffer, DownstreamTls, UpstreamTls};
 use crate::proxy::context::RequestContext;
@@ -29,6 +35,8 @@ use crate::upstream::{StreamHandle, connection};
 /// What is kept of a request for an exec, an attach or a port-forward, until it is answered.
 pub(super) struct TunnelRequest {
     record: PendingRecord,
+    /// For a port-forward.
+    redialer: Option<Rc<Redialer>>,
 }
 
 /// The backend has agreed to the upgrade, and the client is still to be told.
@@ -36,6 +44,8 @@ pub(crate) struct Tunnel {
     head: Vec<u8>,
     backend: (UpstreamTls, Buffer),
     exec: Option<ExecSession>,
+    /// For a port-forward that can outlive its backend.
+    port_forward: Option<(StreamProtocol, Rc<Redialer>)>,
     handle: StreamHandle,
     record: Option<Record>,
     context: Rc<RequestContext>,
@@ -43,7 +53,11 @@ pub(crate) struct Tunnel {
 
 impl TunnelRequest {
     pub(super) fn prepare(call: &mut Call) -> Option<Box<Self>> {
-        Some(Box::new(Self { record: PendingRecord::prepare(&call.context.info, &mut call.head)? }))
+        let Call { head, context, .. } = call;
+        let record = PendingRecord::prepare(&context.info, head)?;
+        let redialer =
+            (context.info.responder == Responder::PortForward).then(|| Rc::new(Redialer::new(head, context)));
+        Some(Box::new(Self { record, redialer }))
     }
 }
 
@@ -59,6 +73,7 @@ impl Tunnel {
         let mut backend = upgraded.map_err(|failure| Refusal::Backends(vec![(address, failure)]))?;
         backend.1.shrink();
         net::limit_unsent(backend.0.get_ref().0.stream());
+        let redialer = request.as_ref().and_then(|request| request.redialer.clone());
         let record = request.and_then(|request| request.record.start(&in_flight, context));
         let handle = match &record {
             Some(record) => record.register(in_flight),
@@ -74,6 +89,7 @@ impl Tunnel {
             head: switching_protocols(response.headers()),
             backend,
             exec: tracker.map(|tracker| ExecSession::new(tracker, address)),
+            port_forward: session::protocol_of(response.headers()).zip(redialer),
             handle,
             record,
             context: context.clone(),
@@ -96,8 +112,13 @@ impl Tunnel {
                 }
                 written = async { client.write_all(&self.head).await.and(client.flush().await) } => written.ok()?,
             }
-            let Self { backend, exec, handle, record, context, .. } = *self;
-            Some(RelayedTunnel::start((client, early), backend, exec, handle, record, context))
+            let Self { backend, exec, port_forward, handle, record, context, .. } = *self;
+            Some(match (port_forward, record) {
+                (Some(forward), Some(record)) => {
+                    PortForward::start((client, early), backend, forward, handle, record, context)
+                }
+                (_, record) => RelayedTunnel::start((client, early), backend, exec, handle, record, context),
+            })
         })
     }
 }

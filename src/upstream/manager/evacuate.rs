@@ -74,10 +74,10 @@ fn cut(backend: &Backend, reason: CutReason) {
     backend.streams().iter().for_each(|stream| stream.send(StreamCommand::Cut(backend.id, reason)));
 }
 
-/// Empties a backend of watches and logs within about two seconds, at up to 2,000 a second. Returns what is left of
+/// Empties a backend of watches, logs and port-forwards within about two seconds, at up to 2,000 a second. Returns what is left of
 /// the round. The backend's streams are listed once a round, so the work grows only with their number.
 fn move_streams(backend: &Backend, mut round: Round, or_end: bool) -> Round {
-    let open = backend.open(WorkKind::Watch) + backend.open(WorkKind::Stream);
+    let open = backend.open(WorkKind::Watch) + backend.open(WorkKind::Stream) + backend.open(WorkKind::Tunnel);
     if open == 0 {
         return Round::new();
     }

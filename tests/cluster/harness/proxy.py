@@ -9,6 +9,7 @@ import signal
 import subprocess
 import urllib.request
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from .pki import CA, CRL, PKI
@@ -35,14 +36,16 @@ class Proxy:
     `more` is added to the end of the file. For another file altogether, override `settings`.
     """
 
-    def __init__(self, mode: Mode, backends: Sequence[str] = BACKENDS, more: str = "", crl: bool = False) -> None:
+    def __init__(
+        self, mode: Mode, backends: Sequence[str] = BACKENDS, more: str = "", crl: bool = False, binary: Path = APILB
+    ) -> None:
         self.mode, self.backends, self.crl = mode, backends, crl
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.admin = f"127.0.0.1:{free_port()}"
         self.config = WORK / f"{unique('apilb')}.toml"
         self.config.write_text(self.settings() + more)
-        self.process = Process(f"apilb-{mode.value}", APILB, "run", "--config", self.config, "--log-format=json")
+        self.process = Process(f"apilb-{mode.value}", binary, "run", "--config", self.config, "--log-format=json")
         wait_for(f"apilb (see {self.process.log})", lambda: not self.process.running() or self.status())
         assert self.process.running(), f"apilb did not start: {self.process.output()}"
         self.wait_ready()
