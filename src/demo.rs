@@ -10,12 +10,14 @@ mod discovery;
 mod exec;
 mod files;
 mod flood;
+mod options;
 mod pki;
 mod pod;
 mod port_forward;
 mod protobuf;
 mod read;
 mod reply;
+mod request;
 mod resource;
 mod selector;
 mod stand_in;
@@ -27,30 +29,21 @@ mod write;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::runtime::Runtime;
 
 use self::auth::Authenticator;
 use self::cpu::Cpu;
 use self::files::DemoFiles;
+pub(crate) use self::options::DemoOptions;
 use self::pki::Pki;
 use self::stand_in::StandIn;
 use self::store::Store;
-use crate::config::{self, Config, Mode};
+use crate::config::{self, Config};
 use crate::server::{Server, StartError};
 use crate::tls::{self, KeyPair, LoadError, MinVersion};
 
 const STAND_INS: u16 = 3;
-
-pub(crate) struct DemoOptions {
-    /// 0 asks for a free port, here and in `admin_port`.
-    pub port: u16,
-    pub admin_port: u16,
-    pub mode: Mode,
-    /// For how long one client floods the stand-ins.
-    pub flood: Option<Duration>,
-}
 
 pub(crate) struct Demo {
     pub address: SocketAddr,
@@ -82,7 +75,7 @@ impl Demo {
     pub(crate) fn start(options: DemoOptions) -> Result<Self, DemoError> {
         let pki = Pki::generate()?;
         let runtime = Runtime::new().map_err(DemoError::StandIns)?;
-        let stand_ins = start_stand_ins(&pki, &runtime, options.flood.is_some())?;
+        let stand_ins = start_stand_ins(&pki, &runtime, &options)?;
 
         let files = DemoFiles::create(&pki, &options, &stand_ins).map_err(DemoError::Files)?;
         let server = Server::start(Config::load(&files.config())?)?;
@@ -101,7 +94,8 @@ impl Demo {
     }
 }
 
-fn start_stand_ins(pki: &Pki, runtime: &Runtime, for_flood: bool) -> Result<Vec<SocketAddr>, DemoError> {
+fn start_stand_ins(pki: &Pki, runtime: &Runtime, options: &DemoOptions) -> Result<Vec<SocketAddr>, DemoError> {
+    let for_flood = options.flood.is_some();
     let _inside = runtime.enter();
     let serving = KeyPair::parse(pki.serving.cert.as_bytes(), pki.serving.key.as_bytes())?;
     let tls = tls::server_config(&serving, None, MinVersion::default());
@@ -119,6 +113,6 @@ fn start_stand_ins(pki: &Pki, runtime: &Runtime, for_flood: bool) -> Result<Vec<
             store: store.clone(),
             cpu: for_flood.then(Cpu::default),
         })
-        .map(|stand_in| stand_in.spawn().map_err(DemoError::StandIns))
+        .map(|stand_in| stand_in.spawn(options.restarts.then_some(STAND_INS)).map_err(DemoError::StandIns))
         .collect()
 }

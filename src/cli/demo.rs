@@ -27,6 +27,9 @@ pub(crate) struct DemoArgs {
     /// Have one client flood the stand-ins with large lists, for up to 10m [default: 2m]
     #[arg(long, value_name = "DURATION", num_args = 0..=1, default_missing_value = "2m", value_parser = flood_duration)]
     flood: Option<Duration>,
+    /// Restart the stand-ins in turn, for as long as the demo runs
+    #[arg(long)]
+    restarts: bool,
     /// Print the addresses and files as one line of JSON
     #[arg(long)]
     json: bool,
@@ -35,8 +38,8 @@ pub(crate) struct DemoArgs {
 pub(crate) fn run(args: DemoArgs) -> Exit {
     telemetry::log::init(LogFormat::Text, tracing::Level::WARN);
     let mode = if args.passthrough { Mode::Passthrough } else { Mode::Terminate };
-    let demo = match Demo::start(DemoOptions { port: args.port, admin_port: args.admin_port, mode, flood: args.flood })
-    {
+    let DemoArgs { port, admin_port, flood, restarts, .. } = args;
+    let demo = match Demo::start(DemoOptions { port, admin_port, mode, flood, restarts }) {
         Ok(demo) => demo,
         Err(error) => {
             eprintln!("error: {error}");
@@ -47,7 +50,7 @@ pub(crate) fn run(args: DemoArgs) -> Exit {
     if args.json {
         output(format_args!("{}\n", serde_json::to_string(&report).expect("the demo's paths are UTF-8")));
     } else {
-        output(report.text(mode, args.flood));
+        output(report.text(mode, flood, restarts));
     }
     demo.wait();
     Exit::Success
@@ -87,7 +90,7 @@ impl DemoReport {
         }
     }
 
-    fn text(&self, mode: Mode, flood: Option<Duration>) -> String {
+    fn text(&self, mode: Mode, flood: Option<Duration>, restarts: bool) -> String {
         let Self { server, admin, .. } = self;
         let stand_ins: Vec<_> = self.stand_ins.iter().map(SocketAddr::to_string).collect();
         let (first, stand_ins) = (&stand_ins[0], stand_ins.join(", "));
@@ -98,6 +101,17 @@ impl DemoReport {
                 format!("One client floods the stand-ins for {duration}. To see who: {apilb} top --config {config}")
             }
             None => format!("To see a flood, and who causes it: {apilb} demo --flood"),
+        };
+        let restarts = if restarts {
+            format!(
+                "The stand-ins restart in turn. To see a port-forward outlive them, leave the first of these running:
+
+  kubectl port-forward box 18080:8080
+  while curl -s 127.0.0.1:18080; do {apilb} streams --config {config}; sleep 2; done
+"
+            )
+        } else {
+            format!("To see a port-forward outlive its apiserver: {apilb} demo --restarts")
         };
         let drain = match mode {
             Mode::Terminate => "--wait    # or the backend that has the watch, to see it move",
@@ -124,6 +138,7 @@ In another terminal, try:
   {apilb} drain api/{first} --config {config} {drain}
   {apilb} doctor --kubeconfig {kubeconfig}
 
+{restarts}
 {flood}
 Ctrl-C stops the demo and removes its files.
 "

@@ -6,9 +6,9 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use serde_json::json;
 
-use super::api::{ApiRequest, QueryParams};
 use super::pod::PodCommand;
 use super::reply::{ApiError, ApiResult};
+use super::request::{ApiRequest, QueryParams};
 use super::upgrade::{self, SpdyEvent, SpdyServer, Subprotocols, UpgradedConn};
 
 const PROTOCOLS: Subprotocols =

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::DemoOptions;
+use super::options::DemoOptions;
 use super::pki::Pki;
 use crate::config::Mode;
 

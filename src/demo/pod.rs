@@ -5,8 +5,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
-use super::api::QueryParams;
 use super::reply::{self, ApiResult};
+use super::request::QueryParams;
 
 pub(crate) const WEB_PORT: &str = "8080";
 /// The web server's answer to any request.

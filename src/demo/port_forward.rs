@@ -4,9 +4,9 @@ use std::io;
 
 use bytes::Bytes;
 
-use super::api::ApiRequest;
 use super::pod::{WEB_PAGE, WEB_PORT};
 use super::reply::ApiResult;
+use super::request::ApiRequest;
 use super::upgrade::{self, SpdyEvent, SpdyServer, Subprotocols, UpgradedConn};
 
 const PROTOCOLS: Subprotocols =

@@ -1,27 +1,13 @@
 //! Get and list, as objects or as a Table. The stand-ins answer in JSON, which every client accepts.
 
 use http::StatusCode;
-use http::header::ACCEPT;
 
-use super::api::{ApiRequest, QueryParams};
 use super::reply::{self, ApiResult};
+use super::request::{ApiRequest, QueryParams, ResponseFormat};
 use super::resource::{ObjectKey, ResourceKind};
 use super::selector::Selector;
 use super::store::Store;
 use super::watch::Watcher;
-
-#[derive(Clone, Copy)]
-pub(crate) enum ResponseFormat {
-    Objects,
-    Table,
-}
-
-impl ResponseFormat {
-    fn of(request: &ApiRequest) -> Self {
-        let accept = request.headers().get(ACCEPT).and_then(|value| value.to_str().ok());
-        if accept.is_some_and(|accept| accept.contains("as=Table")) { Self::Table } else { Self::Objects }
-    }
-}
 
 pub(crate) fn get(request: &ApiRequest, store: &Store, key: &ObjectKey) -> ApiResult {
     let object = store.get(key)?;

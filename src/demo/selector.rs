@@ -1,7 +1,7 @@
 //! Label and field selectors, for lists and watches.
 
-use super::api::QueryParams;
 use super::reply::ApiError;
+use super::request::QueryParams;
 use super::resource::ResourceKind;
 use super::store::Object;
 

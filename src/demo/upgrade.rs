@@ -15,9 +15,10 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
+use tokio_util::sync::CancellationToken;
 
-use super::api::ApiRequest;
 use super::reply::{ApiError, ApiResponse, ApiResult};
+use super::request::ApiRequest;
 use crate::k8s::spdy::{Frame, HeaderReader, HeaderWriter};
 
 /// The read buffer is small, since thousands of idle streams each hold one.
@@ -32,6 +33,7 @@ pub(crate) struct Subprotocols {
 }
 
 /// Answers 101, and gives the connection to `serve`. `serve` fails if the client leaves or breaks the protocol.
+/// A `CancellationToken` among the request's extensions ends it.
 pub(crate) fn accept<F>(
     request: ApiRequest,
     known: &Subprotocols,
@@ -62,8 +64,9 @@ where
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
 
+    let stopped = request.extensions().get::<CancellationToken>().cloned().unwrap_or_default();
     let upgraded = hyper::upgrade::on(request);
-    tokio::spawn(async move {
+    tokio::spawn(stopped.run_until_cancelled_owned(async move {
         let io = TokioIo::new(upgraded.await.map_err(io::Error::other)?);
         let conn = if is_websocket {
             let config = WebSocketConfig::default().read_buffer_size(READ_BUFFER_BYTES);
@@ -72,7 +75,7 @@ where
             UpgradedConn::Raw(io)
         };
         serve(conn).await
-    });
+    }));
     Ok(response)
 }
 

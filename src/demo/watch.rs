@@ -9,9 +9,8 @@ use serde_json::json;
 use tokio::sync::watch::Receiver;
 use tokio::time::{Instant, sleep_until};
 
-use super::api::QueryParams;
-use super::read::ResponseFormat;
 use super::reply::ApiError;
+use super::request::{QueryParams, ResponseFormat};
 use super::selector::Selector;
 use super::store::{Object, Store, StoreChange, StoreState};
 

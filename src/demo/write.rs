@@ -6,9 +6,9 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::api::{self, ApiRequest, QueryParams};
 use super::protobuf;
 use super::reply::{self, ApiError, ApiResult};
+use super::request::{self, ApiRequest, QueryParams};
 use super::resource::{ObjectKey, ResourceKind};
 use super::store::{Object, Store, WriteOp, not_found};
 
@@ -92,7 +92,7 @@ pub(crate) async fn delete(request: ApiRequest, store: &Store, key: &ObjectKey) 
 /// Whether the request is a dry run, and its body.
 async fn read(request: ApiRequest) -> Result<(bool, Value), ApiError> {
     let dry_run = QueryParams::of(&request).get("dryRun").is_some();
-    let body = api::body(request).await?;
+    let body = request::body(request).await?;
     let value = match body.strip_prefix(protobuf::MAGIC) {
         Some(message) => {
             protobuf::to_json(message).ok_or_else(|| ApiError::bad_request("the body is not valid protobuf"))?

@@ -218,3 +218,10 @@ impl Demo {
         wire
     }
 }
+
+#[tokio::test]
+async fn a_port_forward_outlives_the_stand_ins_restarts() {
+    let demo = Demo::start(&["--restarts"]).await;
+    let run = ["loadtest", "--scenario", "port-forward", "--kubeconfig", &demo.about.kubeconfig, "--pod", "box"];
+    demo.files.apilb(&[&run[..], &["--streams", "3", "--rate", "1", "--duration", "10s"]].concat()).await.success();
+}
