@@ -9,7 +9,7 @@ const SYN_STREAM_FIELDS: usize = 10;
 const SYN_STREAM_LIMIT: usize = 4096;
 
 pub(crate) enum Spdy {
-    /// The decompressor is large, so it lives only from the first SYN_STREAM until the error stream is known.
+    /// The header reader lives only from the first SYN_STREAM until the error stream is known.
     Searching(Option<HeaderReader>),
     Opened(u32),
     /// The client takes data on a stream only after the backend's reply.

@@ -8,10 +8,15 @@ use super::frame::{Error, MAX_HEADER_BYTES};
 /// A zlib header that announces a preset dictionary, then the Adler-32 of `DICTIONARY`.
 const ZLIB_HEADER: [u8; 6] = [0x78, 0x20, 0xe3, 0xc6, 0xa7, 0xc2];
 
-/// Decompresses the blocks that one side sends. It holds about 40 KiB from its first block on.
+/// How far back deflate can refer.
+const WINDOW: usize = 32 * 1024;
+
+/// Decompresses the blocks that one side sends. A decompressor holds about 50 KiB, so none is kept between blocks:
+/// each ends in a flush, and a new one can go on from there once it is given the earlier text.
 #[derive(Default)]
 pub struct HeaderReader {
-    inflater: Option<Decompress>,
+    /// The last `WINDOW` bytes of that text. Absent before the first block, which has the zlib header.
+    history: Option<Vec<u8>>,
 }
 
 impl HeaderReader {
@@ -39,7 +44,11 @@ impl HeaderReader {
     }
 
     fn inflate(&mut self, mut block: &[u8]) -> Result<Vec<u8>, Error> {
-        let inflater = self.inflater.get_or_insert_with(|| Decompress::new(true));
+        let mut inflater = Decompress::new(self.history.is_none());
+        if let Some(history) = &self.history {
+            inflater.set_dictionary(history).map_err(|_| Error::Compression)?;
+        }
+        let history = self.history.get_or_insert_default();
         let mut plain = Vec::new();
         loop {
             let mut piece = [0; 1024];
@@ -53,12 +62,18 @@ impl HeaderReader {
                 _ if plain.len() > MAX_HEADER_BYTES => return Err(Error::TooLarge),
                 Err(error) if error.needs_dictionary().is_some() => {
                     inflater.set_dictionary(DICTIONARY).map_err(|_| Error::Compression)?;
+                    history.extend_from_slice(DICTIONARY);
                 }
                 Ok(Status::Ok) if taken + given > 0 => {}
-                Ok(_) if block.is_empty() => return Ok(plain),
+                Ok(_) if block.is_empty() => break,
                 _ => return Err(Error::Compression),
             }
         }
+        history.extend_from_slice(&plain);
+        let forgotten = history.len().saturating_sub(WINDOW);
+        history.drain(..forgotten);
+        history.shrink_to(WINDOW);
+        Ok(plain)
     }
 }
 

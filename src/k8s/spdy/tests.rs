@@ -72,6 +72,16 @@ fn repeated_headers_are_split_and_names_lowered() {
 }
 
 #[test]
+fn blocks_read_back_long_after_the_window_has_filled() {
+    let (mut deflater, mut reader) = (Deflater::new(), HeaderReader::new());
+    for number in 0..3000 {
+        let id = (number % 700).to_string();
+        let block = deflater.block(&plain(&[("requestid", &id), ("content-type", "text/plain")]));
+        assert_eq!(reader.read(&block).unwrap()[0].1, id);
+    }
+}
+
+#[test]
 fn small_blocks_cannot_claim_much_memory() {
     let (long, separators) = ("a".repeat(30_000), "\0".repeat(30_000));
     for plain in [vec![0; 1 << 20], plain(&[(&long, &separators)])] {
