@@ -7,6 +7,7 @@ mod call;
 mod forward;
 mod identify;
 mod limit;
+mod live_path;
 mod name;
 mod not_here;
 mod protect;
@@ -26,6 +27,7 @@ use super::refusal::Refusal;
 async fn serve(mut call: Box<Call>) -> Outcome {
     validate::normalize(&mut call)?;
     let call = &*call;
+    live_path::answer(call)?;
     let mut auth = AuthContext::of(call)?;
     if block::needs_name(call, &auth) {
         Box::pin(name::wait(call, Pipeline)).await;

@@ -1,5 +1,5 @@
 //! The validate phase: refuses what is malformed, too large or not for this connection, and gives the rest one form, with
-//! an absolute URI and neither Host nor hop-by-hop headers. A health check at one of the listener's `live_paths` ends here.
+//! an absolute URI and neither Host nor hop-by-hop headers.
 
 use http::header::{EXPECT, HOST, PROXY_AUTHORIZATION, TRANSFER_ENCODING};
 use http::request::Parts;
@@ -7,7 +7,6 @@ use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{Method, StatusCode, Uri, Version};
 
 use super::call::{Call, head_bytes};
-use crate::proxy::context::Initiator;
 use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::hop_by_hop;
 use crate::proxy::refusal::{MAX_HEADER_FIELDS, Refusal};
@@ -37,10 +36,6 @@ pub(super) fn normalize(Call { head, context, .. }: &mut Call) -> Result<(), Ref
         && route.pool != listener.route(conn.info.sni.as_deref()).pool
     {
         return Err(Refusal::Misdirected);
-    }
-    // What apilb asks a backend for itself must reach one, whatever the paths are.
-    if listener.live_paths.contains(head.uri.path()) && !matches!(context.initiator, Initiator::Proxy { .. }) {
-        return Err(Refusal::LivePath);
     }
     Ok(())
 }
