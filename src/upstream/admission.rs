@@ -57,7 +57,7 @@ struct PoolWaiter {
 pub(crate) struct LimitUse {
     pub limit: usize,
     pub in_flight: usize,
-    pub has_been_in_distress: bool,
+    pub wants_bulk_connection: bool,
 }
 
 pub(crate) fn name_control_socket(path: &Path) {
@@ -115,7 +115,7 @@ impl Pool {
         self.gate.lock().limiter(backend).map(|limiter| LimitUse {
             limit: limiter.limit(),
             in_flight: limiter.in_flight(),
-            has_been_in_distress: limiter.has_been_in_distress(),
+            wants_bulk_connection: limiter.wants_bulk_connection(),
         })
     }
 

@@ -103,9 +103,8 @@ async fn wait_for_slot(
         }
     };
     let in_flight = admission.map_err(Refusal::Overloaded)?;
-    // Small answers would queue behind a flood's on a shared connection. Without distress, that is not worth a handshake.
     let limit = in_flight.as_ref().and_then(|in_flight| pool.limit_use(in_flight.backend().id));
-    auth.key.is_bulk = limit.is_some_and(|limit| limit.has_been_in_distress) && !context.waited.get().is_zero();
+    auth.key.is_bulk = limit.is_some_and(|limit| limit.wants_bulk_connection) && !context.waited.get().is_zero();
     Ok(in_flight)
 }
 

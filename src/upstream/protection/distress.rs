@@ -23,6 +23,8 @@ const MAX_USUAL: Duration = Duration::from_millis(50);
 const USUAL_STEPS: (f64, f64) = (1.1, 0.98);
 /// The baseline rises to the quickest probe of this long with hardly any costly reads: they cannot have caused that.
 const BASELINE_INTERVAL: Duration = Duration::from_millis(1500);
+/// With a baseline below this, a handshake delays nothing noticeably.
+const NEAR: Duration = Duration::from_millis(10);
 /// Of the slowest probe. One probe a second asks etcd, and the apiserver answers the others from memory.
 const PEAK: HalfLife = HalfLife(Duration::from_secs(2));
 
@@ -60,6 +62,10 @@ impl Distress {
     /// The first sign of distress: the latest probe was late, or two of the three before it.
     pub(super) fn is_suspected(&self) -> bool {
         self.late & 1 == 1 || (self.late & 0b1110).count_ones() >= 2
+    }
+
+    pub(super) fn is_near(&self) -> bool {
+        self.baseline < NEAR
     }
 
     /// The most that a request with little to do takes now.

@@ -98,8 +98,9 @@ impl Limiter {
         self.in_flight
     }
 
-    pub(crate) fn has_been_in_distress(&self) -> bool {
-        self.bic.has_been_cut()
+    /// Small answers queue behind large ones on a shared connection. Without distress, that is not worth a slow handshake.
+    pub(crate) fn wants_bulk_connection(&self) -> bool {
+        self.bic.has_been_cut() || self.distress.is_near()
     }
 
     /// A client with nothing in flight may go a little past the limit, so that it need not wait for a flood's list to end.
