@@ -163,16 +163,13 @@ async fn one_clients_anonymous_requests_hold_100_backend_connections_until_their
 
 #[tokio::test]
 async fn two_thousand_clients_connect_at_once() {
-    if allow_many_descriptors() < 8192 {
-        return skip("the limit on open files is under 8192");
-    }
+    assert!(allow_many_descriptors() >= 8192, "this test needs a limit of 8192 open files");
     let rig = Rig::with(1).set("timeouts.handshake", "10m").behave(|backend| backend.records = false).start().await;
     rig.client().await;
     let dial = rig.dial().token("token-tester");
-    let wires = join_all((0..2000).map(|_| dial.tcp())).await;
-    until("all to be accepted", async || rig.status().await["connections"].as_u64() >= Some(2000)).await;
-    drop(wires);
-    for answer in join_all((0..200).map(async |_| dial.h2().await.get("/api").await)).await {
+    let clients = join_all((0..2000).map(|_| dial.h2())).await;
+    assert!(rig.status().await["connections"].as_u64() >= Some(2000));
+    for answer in join_all(clients.iter().map(|client| client.get("/api"))).await {
         answer.backend();
     }
 }

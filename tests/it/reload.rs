@@ -185,17 +185,13 @@ async fn an_unchanged_file_reloads_after_the_number_of_cores_has_changed() {
     let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
     let first = allowed.trim().split(['-', ',']).next().unwrap();
     let pinned = std::process::Command::new("taskset").args(["-acp", first, &rig.pid().to_string()]).output();
-    if !pinned.is_ok_and(|output| output.status.success()) {
-        return skip("taskset cannot pin the proxy");
-    }
+    assert!(pinned.is_ok_and(|output| output.status.success()), "this test needs taskset, to pin the proxy");
     rig.reload().await.success();
 }
 
 #[tokio::test]
 async fn a_reload_that_would_refuse_ipv4_clients_says_so() {
-    if std::net::TcpListener::bind("[::1]:0").is_err() {
-        return skip("this machine has no IPv6 loopback");
-    }
+    std::net::TcpListener::bind("[::1]:0").expect("this test needs an IPv6 loopback");
     let reserved = Port::reserve("[::]:0");
     let [four, six] = ["127.0.0.1", "[::]"].map(|host| format!("{host}:{}", reserved.address.port()));
     let mut rig = Rig::with(1).set("listeners.api.address", [&*four, &*six]).start().await;

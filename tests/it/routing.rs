@@ -138,9 +138,7 @@ async fn a_tcp_pool_lets_the_server_speak_first() {
 
 #[tokio::test]
 async fn ipv6_works_for_listeners_backends_and_probes() {
-    if std::net::TcpListener::bind("[::1]:0").is_err() {
-        return skip("this machine has no IPv6 loopback");
-    }
+    std::net::TcpListener::bind("[::1]:0").expect("this test needs an IPv6 loopback");
     for (terminates, mut plan) in [(true, Rig::with(0)), (false, Rig::with(0).passthrough())] {
         let backend = plan.backends.add("[::1]:0").address.to_string();
         let plan = plan.set("pools.api.backends", json!([backend])).set("admin.address", "[::1]:0");
