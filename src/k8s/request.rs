@@ -9,7 +9,7 @@ use super::parameters::{flag, parameter, selects_name};
 use super::watch::WatchQuery;
 
 /// Kubernetes' own API groups that end in `.k8s.io`, without that ending. Any other group may be an aggregated API.
-const BUILT_IN_GROUPS: [&str; 17] = [
+const BUILT_IN_GROUPS: [&str; 19] = [
     "admissionregistration",
     "apiextensions",
     "apiregistration",
@@ -21,12 +21,14 @@ const BUILT_IN_GROUPS: [&str; 17] = [
     "events",
     "flowcontrol.apiserver",
     "internal.apiserver",
+    "lifecycle",
     "networking",
     "node",
     "rbac.authorization",
     "resource",
     "scheduling",
     "storage",
+    "storagemigration",
 ];
 
 /// The core group's resources that have no namespace.
@@ -351,6 +353,15 @@ mod tests {
         ] {
             assert_eq!(kind(&format!("GET /api/v1/{target}")).watch.unwrap().is_of_one_object, expected, "{target}");
         }
+    }
+
+    #[test]
+    fn only_kubernetes_own_groups_are_built_in() {
+        let groups = ["apps", "storagemigration.k8s.io", "lifecycle.k8s.io", "metrics.k8s.io", "storage.example.com"];
+        assert_eq!(
+            groups.map(|group| kind(&format!("GET /apis/{group}/v1/a")).is_built_in()),
+            [true, true, true, false, false]
+        );
     }
 
     #[test]

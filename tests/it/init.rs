@@ -26,12 +26,9 @@ fn in_namespace() -> Command {
 }
 
 impl Host {
-    /// Before the cluster exists. `None` where this user may not make a namespace.
-    fn new() -> Option<Host> {
-        if !can_unshare("--mount", &["mount", "--bind", "/etc", "/etc"]) {
-            skip("it needs a mount namespace");
-            return None;
-        }
+    /// Before the cluster exists.
+    fn new() -> Host {
+        require_namespace("--mount", &["mount", "--bind", "/etc", "/etc"]);
         let host = Host { files: Files::default(), backends: Cluster::new(2), binding: Arc::default() };
         host.files.write("etc/hosts", "127.0.0.1 localhost\n");
         host.files.write("run/empty", "");
@@ -57,16 +54,16 @@ impl Host {
             };
             backend.behave(|mock| mock.script(script));
         }
-        Some(host)
+        host
     }
 
-    fn with_cluster() -> Option<Host> {
-        let host = Host::new()?;
+    fn with_cluster() -> Host {
+        let host = Host::new();
         host.files.write("etc/kubernetes/pki/ca.crt", pki().ca.pem());
         host.files.write_pair("etc/kubernetes/pki/apiserver", &pki().server);
         host.files.write_pair("etc/kubernetes/pki/front-proxy-client", &pki().front_proxy);
         host.point_at("admin.conf", &host.backends[0].address.to_string());
-        Some(host)
+        host
     }
 
     fn point_at(&self, file: &str, server: &str) {
@@ -121,7 +118,7 @@ fn choices(config: &str) -> Value {
 
 #[tokio::test]
 async fn the_printed_file_finds_the_apiservers_terminates_and_is_found_with_no_flag() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     let before = host.state();
     let printed = host.init("").await.success();
     let mut addresses: Vec<_> = host.backends.iter().map(|backend| backend.address).collect();
@@ -146,7 +143,7 @@ async fn the_printed_file_finds_the_apiservers_terminates_and_is_found_with_no_f
 
 #[tokio::test]
 async fn with_no_keys_it_passes_tls_through() {
-    let Some(host) = Host::new() else { return };
+    let host = Host::new();
     let printed = host.init("").await.success();
     assert_eq!(choices(&printed.stdout), json!(["passthrough", "0.0.0.0:7443", ["127.0.0.1:6443"]]));
     assert!(printed.says("--control-plane-endpoint ADDRESS:7443"), "{printed:#?}");
@@ -159,7 +156,7 @@ async fn with_no_keys_it_passes_tls_through() {
 
 #[tokio::test]
 async fn it_listens_on_the_endpoints_port_and_says_if_the_certificate_lacks_the_endpoint() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     for (endpoint, address, lacking) in [
         ("api.test", "0.0.0.0:443", false),
         ("[::1]:8443", "[::]:8443", false),
@@ -177,7 +174,7 @@ async fn it_listens_on_the_endpoints_port_and_says_if_the_certificate_lacks_the_
 
 #[tokio::test]
 async fn a_second_run_keeps_the_choices_and_changes_nothing_and_an_edit_needs_force() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     let [first, second] = [0, 1].map(|index| host.backends[index].address);
     let named = format!("localhost:{}", first.port());
     assert!(host.init(&format!("--write --listen 127.0.0.1:1 --backend {named}")).await.success().says("role binding"));
@@ -200,7 +197,7 @@ async fn a_second_run_keeps_the_choices_and_changes_nothing_and_an_edit_needs_fo
 
 #[tokio::test]
 async fn an_imported_file_keeps_its_address_and_backends_whatever_its_names() {
-    let Some(host) = Host::new() else { return };
+    let host = Host::new();
     let listener = "[listeners.front]\naddress = '127.0.0.1:8443'\nmode = 'passthrough'\n";
     let imported = format!("[pools.masters]\nbackends = ['127.0.0.2:1', '127.0.0.3:1']\n{listener}");
     host.files.write(CONFIG, format!("{imported}{}", listener.replace("front", "second")));
@@ -212,7 +209,7 @@ async fn an_imported_file_keeps_its_address_and_backends_whatever_its_names() {
 
 #[tokio::test]
 async fn one_backend_must_pass_and_a_failed_step_leaves_nothing() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     host.backends.iter().for_each(|backend| backend.behave(|mock| mock.front_proxy = FrontProxy::Unknown));
     host.assert_refuses("--write", 1, "--requestheader-client-ca-file").await;
     assert_eq!(host.backends.seen("/rolebindings/apilb").last().unwrap().method, "DELETE");
@@ -227,7 +224,7 @@ async fn one_backend_must_pass_and_a_failed_step_leaves_nothing() {
 
 #[tokio::test]
 async fn an_interrupt_takes_back_what_was_done() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     host.backends[1].freeze();
     let before = host.state();
     let mut command = tokio::process::Command::from(in_namespace());
@@ -250,7 +247,7 @@ async fn an_interrupt_takes_back_what_was_done() {
 
 #[tokio::test]
 async fn broken_files_and_flags_are_named() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     host.assert_refuses("--listen 1.2.3.4:x", 2, "port").await;
     host.assert_refuses("--listen 127.0.0.1:1 --backend 127.0.0.1:1", 2, "listener").await;
     for name in
@@ -267,7 +264,7 @@ async fn broken_files_and_flags_are_named() {
 
 #[tokio::test]
 async fn doctor_says_which_of_the_clusters_own_clients_go_round() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     let doctor = async || apilb(&host.files, "doctor --kubeconfig /etc/kubernetes/admin.conf --timeout 2s").await;
     let has = |outcome: &Outcome, line: &str| {
         let mut lines = outcome.stdout.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "));
@@ -285,7 +282,7 @@ async fn doctor_says_which_of_the_clusters_own_clients_go_round() {
 
 #[tokio::test]
 async fn a_dry_run_changes_nothing_and_names_what_the_real_run_then_changes() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     let run = async |flags: &str| -> Value {
         serde_json::from_str(&host.init(&format!("--write --json {flags}")).await.success().stdout).unwrap()
     };
@@ -309,7 +306,7 @@ async fn a_dry_run_changes_nothing_and_names_what_the_real_run_then_changes() {
 
 #[tokio::test]
 async fn each_spelling_of_kubeadms_folder_gives_the_same_file() {
-    let Some(host) = Host::with_cluster() else { return };
+    let host = Host::with_cluster();
     std::os::unix::fs::symlink("kubernetes/pki", host.files.path("etc/keys")).unwrap();
     host.init("--write").await.success();
     let up = "../".repeat(host.files.path("").components().count());

@@ -40,9 +40,7 @@ async fn a_backend_that_is_the_listener_itself_is_refused() {
 #[tokio::test]
 async fn a_standby_starts_with_a_warning_on_an_address_that_it_does_not_hold_yet() {
     let plan = Rig::with(1).unset("admin").set("listeners.api.address", "192.0.2.10:6443");
-    if !can_unshare("--net", &["ip", "link"]) {
-        return skip("this needs a network namespace, and the ip command");
-    }
+    require_namespace("--net", &["ip", "link"]);
     let rig = plan.under(&["unshare", "--map-root-user", "--net"], "ip link set lo up").start_unready().await;
     assert_eq!(rig.address("api").to_string(), "192.0.2.10:6443");
     rig.logged(&["192.0.2.10", "WARN"]).await;

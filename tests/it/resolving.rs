@@ -2,16 +2,13 @@
 
 use crate::support::*;
 
-fn with_hosts(plan: Plan, hosts: &str) -> Option<Plan> {
-    if !can_unshare("--mount", &["mount", "--bind", "/etc/hosts", "/etc/hosts"]) {
-        skip("this user may not make a mount namespace");
-        return None;
-    }
+fn with_hosts(plan: Plan, hosts: &str) -> Plan {
+    require_namespace("--mount", &["mount", "--bind", "/etc/hosts", "/etc/hosts"]);
     plan.files.write("hosts", hosts);
     plan.files.write("nsswitch.conf", "hosts: files\n");
     plan.files.write("host.conf", "multi on\n");
     let mounts = "for f in hosts nsswitch.conf host.conf; do [ ! -e /etc/$f ] || mount --bind $f /etc/$f || exit; done";
-    Some(plan.under(&["unshare", "--map-root-user", "--mount"], mounts))
+    plan.under(&["unshare", "--map-root-user", "--mount"], mounts)
 }
 
 #[tokio::test]
@@ -19,7 +16,7 @@ async fn a_name_may_be_unknown_at_start_is_followed_and_keeps_its_last_good_answ
     let mut plan = Rig::with(1);
     let port = plan.backends[0].address.port();
     plan.backends.add(&format!("127.0.0.2:{port}"));
-    let Some(plan) = with_hosts(plan.set("pools.api.backends", [format!("api.test:{port}")]), "") else { return };
+    let plan = with_hosts(plan.set("pools.api.backends", [format!("api.test:{port}")]), "");
     let rig = plan.start_unready().await;
     rig.logged(&["api.test", "resolve"]).await;
     let client = rig.dial().token("token-a").h2().await;
@@ -43,7 +40,7 @@ async fn a_name_may_be_unknown_at_start_is_followed_and_keeps_its_last_good_answ
 #[tokio::test]
 async fn a_backend_that_is_only_respelt_keeps_its_tunnel() {
     let plan = Rig::with(1).set("timeouts.removed_backend", "1s");
-    let Some(plan) = with_hosts(plan, "127.0.0.1 localhost\n") else { return };
+    let plan = with_hosts(plan, "127.0.0.1 localhost\n");
     let mut rig = plan.start().await;
     let mut tunnel = rig.dial().tunnel("/echo").await;
     rig.settings.set("pools.api.backends", [format!("localhost:{}", rig.backends[0].address.port())]);
@@ -59,7 +56,7 @@ async fn a_name_that_resolves_to_the_listener_itself_is_never_used() {
     let (port, plan) = (Port::reserve("127.0.0.1:0"), Rig::with(1).passthrough());
     let backends = [format!("lb.test:{}", port.address.port()), plan.backends[0].address.to_string()];
     let plan = plan.set("listeners.api.address", port.address.to_string()).set("pools.api.backends", backends);
-    let Some(plan) = with_hosts(plan.unset("pools.api.ca"), "127.0.0.1 lb.test\n") else { return };
+    let plan = with_hosts(plan.unset("pools.api.ca"), "127.0.0.1 lb.test\n");
     let rig = plan.start().await;
     rig.logged(&["lb.test", "listener"]).await;
     rig.backends[0].kill();
@@ -69,7 +66,7 @@ async fn a_name_that_resolves_to_the_listener_itself_is_never_used() {
 
 #[tokio::test]
 async fn a_backend_that_is_only_respelt_stays_drained() {
-    let Some(plan) = with_hosts(Rig::with(1), "127.0.0.1 localhost\n") else { return };
+    let plan = with_hosts(Rig::with(1), "127.0.0.1 localhost\n");
     let name = format!("localhost:{}", plan.backends[0].address.port());
     let mut rig = plan.set("pools.api.backends", [&*name]).start().await;
     rig.control(&["drain", &format!("api/{name}"), "--force"]).await.success();
@@ -87,7 +84,7 @@ async fn undraining_one_address_of_a_name_leaves_the_other_drained() {
     let port = plan.backends[0].address.port();
     plan.backends.add(&format!("127.0.0.2:{port}"));
     let plan = plan.set("pools.api.backends", [format!("api.test:{port}")]);
-    let Some(plan) = with_hosts(plan, "127.0.0.1 api.test\n127.0.0.2 api.test\n") else { return };
+    let plan = with_hosts(plan, "127.0.0.1 api.test\n127.0.0.2 api.test\n");
     let rig = plan.start().await;
     rig.control(&["drain", &format!("api/api.test:{port}"), "--force"]).await.success();
     rig.control(&["undrain", &rig.name_of(1)]).await.success();

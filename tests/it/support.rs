@@ -73,16 +73,12 @@ pub fn noise(length: usize) -> Vec<u8> {
     bytes
 }
 
-/// Says, past the harness's capture, that the running test cannot be done on this machine.
-pub fn skip(why: &str) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or("a test"));
-}
-
-/// Whether this user may make a namespace of this kind, such as `--net`, and run `command` in it.
-pub fn can_unshare(kind: &str, command: &[&str]) -> bool {
+/// Fails the test unless this user may make a namespace of this kind, such as `--net`, and run `command` in it.
+#[track_caller]
+pub fn require_namespace(kind: &str, command: &[&str]) {
     let attempt = std::process::Command::new("unshare").args(["--map-root-user", kind]).args(command).output();
-    attempt.is_ok_and(|output| output.status.success())
+    let has_worked = attempt.as_ref().is_ok_and(|output| output.status.success());
+    assert!(has_worked, "this test needs root or user namespaces, for `unshare {kind}` of {command:?}: {attempt:?}");
 }
 
 /// Raises this process's limit on open files as far as it may, and returns it.
