@@ -2,6 +2,14 @@
 
 use std::time::Duration;
 
+pub(crate) const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub(crate) const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
 /// Exponential backoff: each pause is twice the last, up to a limit.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {

@@ -12,6 +12,7 @@ mod connection;
 mod context;
 mod denial;
 mod downstream;
+mod ended;
 mod hop_by_hop;
 mod identity;
 mod listener;
@@ -22,6 +23,7 @@ mod response;
 mod saved_headers;
 mod slots;
 mod stage;
+mod timing;
 mod usage;
 
 pub(crate) use connection::{Accepted, spawn};

@@ -114,24 +114,10 @@ fn sources() -> Sources {
     Sources::new(files.iter().map(|(name, text)| (name.as_str(), text.as_str())))
 }
 
-/// The folders that still have circles. Take one out when it is mended, and add none.
-const TANGLED: [&str; 2] = ["demo", "upstream"];
-
-fn assert_no_circle(in_tangled: bool) {
-    let mut circles = sources().circles();
-    circles.retain(|import| TANGLED.iter().any(|folder| import.starts_with(&format!("{folder}:"))) == in_tangled);
-    assert!(circles.is_empty(), "move what these share into a file of its own: {circles:#?}");
-}
-
 #[test]
 fn the_files_in_each_folder_import_one_way() {
-    assert_no_circle(false);
-}
-
-#[test]
-#[ignore = "it fails, and lists the imports that are left to mend"]
-fn the_files_in_the_tangled_folders_import_one_way_too() {
-    assert_no_circle(true);
+    let circles = sources().circles();
+    assert!(circles.is_empty(), "move what these share into a file of its own: {circles:#?}");
 }
 
 #[test]

@@ -7,14 +7,9 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use super::timing::{BRIEF_STALL, LONG_STALL, SHORT_RESPONSE_TIMEOUT};
 use crate::telemetry::metrics::Shed;
 
-/// An apiserver gives up on a short request after this long too. Watches and logs may stay paused.
-const SHORT_RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
-/// What counts as standing still while memory is short, and while it is very short. A client that reads takes
-/// milliseconds.
-const LONG_STALL: Duration = Duration::from_secs(2);
-const BRIEF_STALL: Duration = Duration::from_millis(250);
 /// A connection that holds no more than this is one paused command, such as `kubectl logs -f | less`.
 const LIGHT_CONNECTION: usize = 2 << 20;
 

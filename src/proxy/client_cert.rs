@@ -4,21 +4,19 @@ use std::fmt::Write;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 
 use super::identity::CertificateUser;
+use super::timing::NOT_YET_VALID_RETRY;
 use crate::config;
 use crate::failure::Handshake;
 use crate::k8s::identity::User;
 use crate::telemetry::{Throttle, handshakes};
 use crate::tls::{Rejection, Roots, Subject};
 use crate::upstream::{ClientCas, Pool, Trust};
-
-/// A certificate that is not valid yet can become so.
-const NOT_YET_VALID_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) enum ClientCert {
     Absent,

@@ -16,7 +16,6 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
@@ -29,14 +28,12 @@ use super::listener::{ListenerState, Routing};
 use super::permit::PassthroughClient;
 use super::slots::{self, ConnectionSlot, HandshakeSlot};
 use super::stage::Stage;
+use super::timing::SERVER_FIRST_TIMEOUT;
 use crate::config::{Mode, PoolKind};
 use crate::failure::Handshake;
 use crate::net::{BLOCK, Socket};
 use crate::telemetry::handshakes;
 use crate::upstream::LOOP_CHECK_ALPN;
-
-/// In some protocols the server speaks first. Where names are routed too, this much silence means one of those.
-const SERVER_FIRST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// An accepted connection, on its way to a worker.
 pub(crate) struct Accepted {

@@ -14,24 +14,24 @@ use tracing::Span;
 
 use super::denial::Denial;
 use super::downstream::DownstreamConn;
+use super::ended::{self, Details, logged};
 use super::identity::Identity;
 use super::permit::Permit;
+use super::timing::YOUNG_REQUEST;
 use super::usage::Usage;
 use crate::k8s::request::{Class, RequestInfo};
 use crate::k8s::version::MinorVersion;
 use crate::telemetry::access::{self, End};
 use crate::telemetry::clients::{self, Charge, OpenKind, OpenStream, Sampled, SamplingKey, Traffic};
 use crate::telemetry::{RequestResult, metrics};
-use crate::upstream::{Backend, InFlightGuard, Read, ReadEnd, StreamHandle, Topic, WorkKind};
+use crate::upstream::{
+    Backend, InFlightGuard, Read, ReadEnd, RequestKind, RequestShape, StreamHandle, Topic, WorkKind,
+};
 use crate::who::Who;
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
-/// Of each part of a path, in the logs.
-const MAX_LOGGED_BYTES: usize = 1024;
 /// Of a header that is kept. client-go's User-Agent with a controller's name is about half as long.
 const MAX_HEADER_BYTES: usize = 256;
-/// A request that is cancelled later than this cannot be part of a quick succession.
-const YOUNG: Duration = Duration::from_secs(5);
 
 /// Counts and logs the request when it is dropped, wherever that happens.
 pub(crate) struct RequestContext {
@@ -61,8 +61,8 @@ pub(crate) struct RequestContext {
     usage: RefCell<Usage>,
     /// Present while it has used something that is still to be charged.
     sampling: Cell<Option<SamplingKey>>,
-    /// Present once a long-lived response has begun.
-    open_stream: OnceCell<OpenStream>,
+    /// Present once a long-lived response has begun, with whether it counts under its user's name.
+    open_stream: RefCell<Option<(OpenStream, bool)>>,
 }
 
 pub(crate) enum Initiator {
@@ -128,7 +128,7 @@ impl RequestContext {
             audit_id: OnceCell::new(),
             usage: RefCell::new(Usage::new(started)),
             sampling: Cell::new(None),
-            open_stream: OnceCell::new(),
+            open_stream: RefCell::new(None),
         })
     }
 
@@ -195,7 +195,7 @@ impl RequestContext {
             Class::Stream => OpenKind::Stream,
             Class::Upgrade => OpenKind::Tunnel,
         };
-        self.open_stream.get_or_init(|| OpenStream::new(self.who(), kind));
+        self.open_stream.replace(Some((OpenStream::new(self.who(), kind), self.user_name().is_some())));
     }
 
     /// Charges its client for bytes that have passed.
@@ -249,6 +249,17 @@ impl RequestContext {
         }
     }
 
+    /// For telling which requests are alike. A token counts here even when it is refused.
+    pub(crate) fn shape(&self) -> RequestShape {
+        let (info, identity) = (&self.info, self.identity.borrow());
+        let token = identity.as_ref().and_then(Identity::token).map(|token| token.hash);
+        let client = (token, token.is_none().then(|| self.who()));
+        let kind = RequestKind { work: self.work_kind(), is_read: info.is_plain_read() };
+        let resource =
+            (info.verb as u8, info.group(), info.non_resource_path().unwrap_or(info.resource()), info.subresource());
+        RequestShape::new(kind, client, resource, (info.namespace(), info.name()))
+    }
+
     /// Whom it is charged to.
     pub(crate) fn who(&self) -> Who {
         self.identity.borrow().as_ref().unwrap_or(&Identity::Anonymous).who(self.conn.info.peer.ip())
@@ -274,40 +285,14 @@ impl RequestContext {
         StreamHandle::new(in_flight, self.conn.info.peer.ip(), self.user_name(), topic)
     }
 
-    fn write_access_log(&self) {
-        let (conn, info, identity) = (&self.conn.info, &self.info, self.identity.borrow());
-        let user = self.user_name();
-        let who = if user.is_some() { self.who() } else { Who::at(conn.peer.ip()) };
-        let request = access::Request {
-            who: who.to_string(),
-            user: user.as_deref(),
-            certificate: self.conn.certificate_names().first().map(ToString::to_string),
-            token: identity.as_ref().and_then(Identity::token_name).map(|name| name.to_string()),
-            user_agent: self.user_agent.get().map(|agent| &**agent),
-            audit_id: self.audit_id.get().map(|id| &**id),
-            waited: self.waited.get(),
-            auth: identity.as_ref().map(Identity::auth),
-            method: self.method.as_str(),
-            verb: info.verb.as_str(),
-            group: logged(info.group()),
-            resource: logged(info.resource()),
-            subresource: logged(info.subresource()),
-            namespace: logged(info.namespace()),
-            name: logged(info.name()),
-            path: info.non_resource_path().and_then(logged),
-            status: self.status.get().map(|status| status.as_u16()),
-        };
-        access::write(&access::Entry {
-            client: conn.peer,
-            listener: &conn.listener,
-            sni: conn.sni.as_deref(),
-            class: info.class.as_str(),
-            request: Some(request),
-            backend: self.backend.get(),
-            duration: self.started.elapsed(),
-            bytes: self.bytes.get(),
-            end: self.end.get(),
-        });
+    /// Moves a stream that began before its token had a name to that name's account. Returns whether a name is awaited.
+    fn follow_name(&self) -> bool {
+        let mut open = self.open_stream.borrow_mut();
+        let Some((stream, is_named @ false)) = &mut *open else { return false };
+        if self.user_name().is_some() {
+            (*stream, *is_named) = (OpenStream::new(self.who(), stream.kind()), true);
+        }
+        self.identity.borrow().as_ref().is_some_and(Identity::awaits_name)
     }
 }
 
@@ -326,10 +311,11 @@ impl Sampled for RequestContext {
             self.conn.pool.time_read(read, took, false);
         }
         self.charge(usage.take(now));
-        if !usage.is_busy() {
+        let goes_on = self.follow_name() || usage.is_busy();
+        if !goes_on {
             self.sampling.set(None);
         }
-        usage.is_busy()
+        goes_on
     }
 }
 
@@ -343,10 +329,10 @@ impl Drop for RequestContext {
         };
         let now = Instant::now();
         self.end_work(now, read_end, true);
-        if let Some(key) = self.sampling.take() {
+        let usage = self.sampling.take().map(|key| {
             clients::stop_sampling(key);
-            self.charge(self.usage.borrow_mut().take(now));
-        }
+            self.usage.borrow_mut().take(now)
+        });
         if let Initiator::Proxy { .. } = self.initiator {
             return;
         }
@@ -356,20 +342,28 @@ impl Drop for RequestContext {
         if status.is_none() {
             self.count(self.started.elapsed());
         }
-        if end == End::ClientClosed && self.backend.get().is_some() && self.started.elapsed() < YOUNG {
+        if end == End::ClientClosed && self.backend.get().is_some() && self.started.elapsed() < YOUNG_REQUEST {
             self.conn.note_cancel();
         }
-        if access::is_on() {
-            self.write_access_log();
-        }
+        let details = Details {
+            conn: self.conn.clone(),
+            identity: self.identity.take(),
+            method: std::mem::take(&mut self.method),
+            user_agent: self.user_agent.take(),
+            audit_id: self.audit_id.take(),
+            backend: self.backend.get(),
+            duration: now - self.started,
+            waited: self.waited.get(),
+            bytes: self.bytes.get(),
+            status,
+            end,
+            usage,
+        };
+        ended::report(&self.info, details);
     }
 }
 
 /// A copy, since the header itself would keep the buffer that it was read into.
 fn kept(value: &HeaderValue) -> Rc<str> {
     String::from_utf8_lossy(&value.as_bytes()[..value.len().min(MAX_HEADER_BYTES)]).into()
-}
-
-fn logged(text: &str) -> Option<&str> {
-    (!text.is_empty()).then(|| &text[..text.floor_char_boundary(MAX_LOGGED_BYTES)])
 }

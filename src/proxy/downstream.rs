@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use http::header::{SEC_WEBSOCKET_PROTOCOL, USER_AGENT};
 use http::{HeaderMap, HeaderValue};
@@ -19,6 +19,7 @@ use super::client_cert::{ChainCheck, ClientCert};
 use super::identity::{Identity, Presented, Token};
 use super::listener::{ListenerState, Routing};
 use super::saved_headers::SavedHeaders;
+use super::timing::CANCEL_INTERVAL;
 use crate::config::{self, Mode};
 use crate::failure::Handshake;
 use crate::k8s::identity::{Reserved, possible_tokens};
@@ -31,10 +32,8 @@ use crate::who::{MAX_AGENT_BYTES, Who};
 
 /// As many as an apiserver takes at once on one connection.
 const HTTP1_PERMITS: usize = 100;
-/// A connection that cancels more than this many young requests at once, or more than one in each interval for long,
-/// shares backend connections no more.
+/// A connection that cancels more than this many young requests at once shares backend connections no more.
 const MAX_CANCEL_BURST: u32 = 32;
-const CANCEL_INTERVAL: Duration = Duration::from_millis(125);
 
 /// Who connected, and to what.
 pub(crate) struct ConnInfo {

@@ -150,6 +150,11 @@ impl Identity {
         self.token().is_some_and(|token| !token.is_accepted())
     }
 
+    /// Whether its token has no name, and is being reviewed.
+    pub(crate) fn awaits_name(&self) -> bool {
+        self.token().is_some_and(|token| token.record.awaits_name())
+    }
+
     pub(crate) fn auth(&self) -> Auth {
         match self {
             Self::Anonymous => Auth::Anonymous,

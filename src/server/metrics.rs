@@ -71,7 +71,8 @@ fn backends(status: &StatusReport, out: &mut Exposition) {
     for (pool, backend) in &backends {
         family.series(&[("pool", pool), ("backend", &backend.address)], backend.requests);
     }
-    let mut family = out.gauge("apilb_backend_spared", "1 while new work avoids a backend for being slow.");
+    let mut family =
+        out.gauge("apilb_backend_spared", "1 while new work avoids a backend for being slow or for failing.");
     for (pool, backend) in &backends {
         family.series(&[("pool", pool), ("backend", &backend.address)], backend.spared.is_some().into());
     }

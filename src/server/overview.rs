@@ -177,9 +177,7 @@ fn backend(backend: &BackendReport, versions: bool, identity: bool) -> OverviewR
     let open = [backend.in_flight, backend.watches, backend.streams, backend.tunnels, backend.connections];
     cells.extend(open.map(|count| OverviewCell::Count(count as u64)));
     let remark = match backend.state {
-        BackendState::Ready => {
-            backend.spared.as_ref().map(|why| clean(&format!("spared new work, as it is slow: {why}")))
-        }
+        BackendState::Ready => backend.spared.as_ref().map(|why| clean(&format!("spared new work: {why}"))),
         _ => (!backend.reason.is_empty()).then(|| clean(&backend.reason)),
     };
     OverviewRow { cells, remark }

@@ -208,7 +208,7 @@ impl PoolReport {
         let checked = pool.carries_certificate_users();
         Self {
             name: pool.name.to_string(),
-            backends: pool.backends().iter().map(|backend| BackendReport::of(backend, checked)).collect(),
+            backends: pool.backends().iter().map(|backend| BackendReport::of(pool, backend, checked)).collect(),
             unnamed_tokens: pool.tokens.unnamed(std::time::Instant::now()).without_name,
             unresolved: pool.unresolved().iter().map(ToString::to_string).collect(),
             discovery: pool.discovery(),
@@ -217,7 +217,7 @@ impl PoolReport {
 }
 
 impl BackendReport {
-    fn of(backend: &Backend, checked: bool) -> Self {
+    fn of(pool: &Pool, backend: &Backend, checked: bool) -> Self {
         let status = backend.status();
         let (front_proxy, front_proxy_error) = match &status.verdict {
             _ if !checked => (None, None),
@@ -240,7 +240,7 @@ impl BackendReport {
             backup: status.backup,
             drained: status.drained,
             version: status.version.as_ref().map(ToString::to_string),
-            spared: status.spared.map(|slowness| slowness.to_string()),
+            spared: pool.why_spared(backend),
             front_proxy,
             front_proxy_error,
             requests: backend.requests(),

@@ -22,6 +22,7 @@ pub(crate) struct Destination(Option<Arc<LogFile>>);
 pub(crate) struct Entry<'a> {
     pub client: SocketAddr,
     pub listener: &'a str,
+    pub pool: &'a str,
     pub sni: Option<&'a str>,
     pub class: &'a str,
     #[serde(flatten)]

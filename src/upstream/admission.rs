@@ -107,6 +107,10 @@ impl Pool {
         self.backends.load().iter().filter(|backend| gate.wants_probe(backend.id)).for_each(|it| it.request_probe());
     }
 
+    pub(crate) fn is_under_distress(&self) -> bool {
+        self.gate.lock().has_been_cut()
+    }
+
     pub(crate) fn queued_reads(&self) -> usize {
         self.gate.lock().queued()
     }

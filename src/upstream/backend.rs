@@ -3,27 +3,20 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use super::latency::Latency;
-use super::outlier::Slowness;
+pub(crate) use super::ids::{BackendId, WorkKind};
+use super::latency::{Latency, Slowness};
 use super::sentinel::RestartSentinel;
 use super::stream::{RegisteredStream, StreamRegistry};
+use super::timing::PROBE_NOW_TIMEOUT;
 use crate::config::HostPort;
 use crate::k8s::version::{MinorVersion, ServerVersion};
 use crate::net::Published;
 use crate::telemetry::ResponseMetrics;
-
-/// How long `probe_now` waits. A silent backend is known after half of it.
-const PROBE_NOW_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// Unique in the process, also across reloads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct BackendId(pub u64);
 
 pub(crate) struct Backend {
     pub id: BackendId,
@@ -39,6 +32,8 @@ pub(crate) struct Backend {
     /// For each kind, the work that began before its cutoff, and after it.
     in_flight: [[AtomicUsize; 2]; WorkKind::ALL.len()],
     requests: AtomicU64,
+    /// It has turned down the latest stream that it was asked to open.
+    pub refuses_streams: AtomicBool,
     /// Its current weight in the smooth weighted round-robin.
     pub(super) current_weight: AtomicI64,
     pub(super) probe_wanted: Notify,
@@ -117,18 +112,6 @@ pub(crate) struct BackendStatus {
     pub(super) restart_sign: Option<Instant>,
 }
 
-/// What a backend is given to do. Each kind is counted by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum WorkKind {
-    Request,
-    Watch,
-    Stream,
-    Tunnel,
-    /// In passthrough.
-    Connection,
-}
-
 /// Counts one piece of work on a backend until it is dropped.
 pub(crate) struct InFlightGuard {
     backend: Arc<Backend>,
@@ -173,6 +156,7 @@ impl Backend {
             registry: StreamRegistry::default(),
             in_flight: Default::default(),
             requests: AtomicU64::new(0),
+            refuses_streams: AtomicBool::new(false),
             current_weight: AtomicI64::new(0),
             probe_wanted: Notify::new(),
             probes_started: AtomicU64::new(0),
@@ -337,12 +321,6 @@ impl WorkKind {
     /// Counts later work of this kind apart, so that a process which is stopping can wait for the earlier work alone.
     pub(crate) fn cut_off(self) {
         IS_CUT_OFF[self as usize].store(true, Relaxed);
-    }
-
-    pub(crate) const ALL: [Self; 5] = [Self::Request, Self::Watch, Self::Stream, Self::Tunnel, Self::Connection];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        ["request", "watch", "stream", "tunnel", "connection"][self as usize]
     }
 }
 

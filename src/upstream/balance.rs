@@ -61,7 +61,8 @@ fn choose<'a>(
     let best = keep_best(&mut candidates)?;
     candidates.retain(|candidate| has_room(candidate.backend.id));
     let among = candidates.len();
-    if kind != WorkKind::Request {
+    // A backend that refuses streams has the fewest, and must not get more for that.
+    if kind != WorkKind::Request && !candidates.iter().any(|one| one.backend.refuses_streams.load(Relaxed)) {
         keep_least_loaded(&mut candidates);
     }
     let winner = round_robin(&candidates)?;

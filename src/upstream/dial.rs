@@ -13,6 +13,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::tcp;
+use super::timing::PLAIN_HTTP_TIMEOUT;
 use crate::config::PoolConfig;
 use crate::failure::{BackendHandshake, Cause, Failure, Handshake, Side};
 use crate::net::Socket;
@@ -21,8 +22,6 @@ use crate::tls::{self, CertificateInfo, KeyPair, Roots};
 
 /// Enough to tell a TLS record from an HTTP status line.
 const RECORD_HEADER: usize = 5;
-/// Short, since a request may be waiting to go to another backend.
-const PLAIN_HTTP_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Makes connections with one identity. Clones share their TLS sessions.
 #[derive(Clone)]

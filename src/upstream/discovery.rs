@@ -15,7 +15,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
 use self::known::KnownAddresses;
@@ -24,27 +23,19 @@ use self::state_file::StateFile;
 pub(crate) use self::verify::LOOP_CHECK_ALPN;
 pub(super) use self::verify::verify_if_new;
 use super::backend::{BackendState, Verification};
+use super::membership::DiscoveryReport;
 use super::pool::Pool;
 use super::resolve::leads_to;
-use crate::config::{Discover, Host, HostPort};
+use crate::config::Discover;
+use crate::pacing::Backoff;
 use crate::text::{List, printable};
 
-/// After a failed read, and doubled after each further one, up to `discover.interval`.
-const FIRST_RETRY: Duration = Duration::from_millis(500);
+/// After failed reads, up to `discover.interval`.
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::MAX);
 /// A read fails whenever an apiserver stops, so only this many in a row are reported.
 const REPORTED_FAILURES: u32 = 3;
 /// The longest wait between looks at the pool, whose settings can change with no word.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct DiscoveryReport {
-    /// What the Service had at the last read.
-    pub listed: Vec<SocketAddr>,
-    #[serde(with = "crate::text::optional_rfc3339")]
-    pub last_read: Option<SystemTime>,
-    /// Each with its fix.
-    pub problems: Vec<String>,
-}
 
 /// Its text is safe to print.
 #[derive(Clone, Debug)]
@@ -63,16 +54,11 @@ struct Discoverer<'a> {
     report: DiscoveryReport,
     next_read: Instant,
     failures: u32,
+    retries: Backoff,
     read_problem: Option<Problem>,
     ready_backends: usize,
     /// The fixes of the problems that have been logged, and still hold.
     logged: Vec<&'static str>,
-}
-
-/// A discovered backend's name. Unless the pool has a `server_name`, its certificate must have this one, which a node's
-/// never has, though the same CA may sign it.
-pub(super) fn service_name(port: u16) -> HostPort {
-    HostPort { host: Host::Name("kubernetes.default.svc".into()), port }
 }
 
 pub(super) async fn follow(pool: Arc<Pool>) {
@@ -111,6 +97,7 @@ impl<'a> Discoverer<'a> {
             report: DiscoveryReport::default(),
             next_read: Instant::now(),
             failures: 0,
+            retries: RETRIES,
             read_problem: None,
             ready_backends: 0,
             logged: Vec::new(),
@@ -162,10 +149,10 @@ impl<'a> Discoverer<'a> {
                     tracing::info!(pool = &*self.pool.name, listed = %List(&listed), "apiservers discovered");
                 }
                 (self.report.listed, self.report.last_read) = (listed, Some(SystemTime::now()));
-                (self.failures, self.read_problem) = (0, None);
+                (self.failures, self.retries, self.read_problem) = (0, RETRIES, None);
             }
             Err(problem) => {
-                pause = pause.min(FIRST_RETRY * 2_u32.pow(self.failures.min(16)));
+                pause = pause.min(self.retries.next_pause());
                 self.failures = self.failures.saturating_add(1);
                 self.read_problem = (self.failures >= REPORTED_FAILURES).then_some(problem);
             }

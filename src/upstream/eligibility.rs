@@ -20,6 +20,8 @@ pub(crate) struct PickHints {
     pub excluded: Vec<BackendId>,
     /// No backend of a worse tier will do.
     pub worst_tier: Option<Tier>,
+    /// Backends that are ejected for failing such requests.
+    pub failing: Vec<BackendId>,
     /// A backend that is older is taken only if no newer one is as fit.
     pub min_version: Option<MinorVersion>,
     /// Taken if it is as fit as any other.
@@ -120,6 +122,13 @@ impl<'a> Candidate<'a> {
 /// The backends that may take the request, each with its rank.
 pub(super) fn candidates<'a>(backends: &'a [Arc<Backend>], hints: &PickHints) -> Vec<Candidate<'a>> {
     let mut candidates: Vec<_> = backends.iter().filter_map(|backend| Candidate::new(backend, hints)).collect();
+    // At most half are avoided, or each one could overload the next.
+    for failing in &hints.failing {
+        let Some(at) = candidates.iter().position(|one| one.backend.id == *failing) else { continue };
+        let peers = || candidates.iter().filter(|one| one.rank.tier == candidates[at].rank.tier);
+        let has_room = peers().filter(|one| one.rank.is_spared).count() < peers().count() / 2;
+        candidates[at].rank.is_spared |= has_room;
+    }
     // One that does not tell its version counts as the oldest, so it loses nothing while the others are alike.
     if let Some(oldest) = candidates.iter().filter_map(|candidate| candidate.rank.version.0).min() {
         candidates.iter_mut().for_each(|candidate| _ = candidate.rank.version.0.get_or_insert(oldest));

@@ -16,7 +16,7 @@ use self::schedule::{CheckSchedule, Finding, Situation};
 use super::backend::{Backend, BackendState, FrontProxyVerdict};
 use super::pool::Pool;
 use super::session::ProbeTarget;
-use super::timing::CONFIG_MAP_LAG;
+use super::timing::{CHECK_INTERVAL, CONFIG_MAP_LAG, URGENT_CHECK_INTERVAL};
 use super::trust::ClientCas;
 
 pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
@@ -24,7 +24,7 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
     let mut schedule = CheckSchedule::default();
     loop {
         let (settings, before) = (Arc::clone(&pool.settings()), backend.status());
-        let mut pause = schedule::ROUTINE_INTERVAL;
+        let mut pause = CHECK_INTERVAL;
         if settings.carries_certificate_users() {
             let is_settled = before.restart_sign.is_none_or(|sign| sign.elapsed() >= CONFIG_MAP_LAG);
             let result = check(&settings, &target, schedule::optional_step_timeout(&before.verdict)).await;
@@ -50,7 +50,7 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
         let checked = Instant::now();
         let _ = timeout(pause, backend.check_wanted.notified()).await;
         while checked.elapsed() < schedule::min_interval(&backend.status().verdict) {
-            sleep(schedule::URGENT_INTERVAL).await;
+            sleep(URGENT_CHECK_INTERVAL).await;
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -12,13 +11,11 @@ use super::health::{Observation, ProbeResult, Prober};
 use super::resolve;
 use super::session::ProbeTarget;
 use super::settings::PoolSettings;
+use super::timing::INSPECTION_TIMEOUT;
 use super::version::{self, VersionRead};
 use crate::config::{self, Timeouts};
 use crate::failure::Handshake;
 use crate::k8s::version::ServerVersion;
-
-/// No client waits on this probe and none follows it, so a busy backend gets longer than `health.timeout`.
-const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Inspection {
     pub address: SocketAddr,
@@ -40,7 +37,7 @@ pub(crate) async fn inspect(
     timeouts: Timeouts,
 ) -> Result<Vec<Inspection>, String> {
     let settings = PoolSettings::new(pool.clone(), timeouts, Vec::new(), None);
-    let settings = Arc::new(PoolSettings { probe_timeout: settings.probe_timeout.max(TIMEOUT), ..settings });
+    let settings = Arc::new(PoolSettings { probe_timeout: settings.probe_timeout.max(INSPECTION_TIMEOUT), ..settings });
     let addresses = resolve::lookup(&backend.address, &[]).await?;
     let targets = addresses.into_iter().map(|address| ProbeTarget { name: backend.address.clone(), address });
     Ok(join_all(targets.map(|target| inspect_address(&settings, target))).await)
@@ -51,7 +48,7 @@ async fn inspect_address(settings: &Arc<PoolSettings>, target: ProbeTarget) -> I
         Prober::new(settings.clone(), target.clone()).probe().await;
     let (mut front_proxy, mut warnings) = (None, Vec::new());
     if settings.config.front_proxy.is_some() && observation.is_answer() {
-        front_proxy = Some(front_proxy::check(settings, &target, TIMEOUT).await.and_then(|result| {
+        front_proxy = Some(front_proxy::check(settings, &target, INSPECTION_TIMEOUT).await.and_then(|result| {
             warnings = result.warnings;
             if let Proof::Refused { why, .. } = result.proof { Err(why.to_string()) } else { Ok(()) }
         }));

@@ -1,5 +1,6 @@
 //! How quickly a backend answers: counters that the workers raise, and that the outlier detector reads.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -36,6 +37,14 @@ pub(super) struct LatencyReading {
     pub answers: [u64; BUCKETS],
     /// The quicker of the last two probes, or the age of one that is overdue.
     pub probe: Duration,
+}
+
+/// How much slower a backend is than the quickest other one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slowness {
+    pub(super) of_probes: bool,
+    pub(super) at_least: Duration,
+    pub(super) elsewhere: Duration,
 }
 
 impl Latency {
@@ -83,4 +92,12 @@ pub(super) fn bucket_of(took: Duration) -> usize {
 
 pub(super) fn lower_end(bucket: usize) -> Duration {
     FIRST_BUCKET * ((1 << bucket) / 2)
+}
+
+impl fmt::Display for Slowness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = if self.of_probes { "its probes" } else { "most of its requests" };
+        let [at_least, elsewhere] = [self.at_least, self.elsewhere].map(|time| time.as_secs_f64());
+        write!(f, "{what} took at least {at_least:.2} s, and another backend's at most {elsewhere:.2} s")
+    }
 }

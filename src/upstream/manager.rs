@@ -2,13 +2,13 @@
 //! commands that `evacuate`, `refresh` and `rebalance` decide on. `spare` keeps new work off slow backends.
 
 mod evacuate;
+mod monitor;
 mod rebalance;
 mod refresh;
 mod spare;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
@@ -20,14 +20,11 @@ use super::outlier::OutlierDetector;
 use super::pool::Pool;
 use super::protection::Episode;
 use super::resolve::resolve;
-use super::{discovery, front_proxy, health, version};
+use super::timing::{RECONCILE_INTERVAL, RESOLVE_INTERVAL};
+use super::{discovery, front_proxy, version};
 use crate::config::{Balance, Host};
 use crate::net::{Task, spawn_task};
 use crate::telemetry::panics::critical;
-
-/// The pace of every command is given for this interval.
-const RECONCILE_INTERVAL: Duration = Duration::from_millis(100);
-const RESOLVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct PoolManager {
     pub pool: Arc<Pool>,
@@ -89,7 +86,7 @@ fn start_monitors(pool: &Arc<Pool>, monitors: &mut HashMap<BackendId, [Task; 3]>
     monitors.retain(|id, _| backends.iter().any(|backend| backend.id == *id));
     for backend in backends {
         monitors.entry(backend.id).or_insert_with(|| {
-            let monitor = spawn_task(critical("health monitor", health::monitor(pool.clone(), backend.clone())));
+            let monitor = spawn_task(critical("health monitor", monitor::monitor(pool.clone(), backend.clone())));
             let version = spawn_task(critical("version reader", version::follow(pool.clone(), backend.clone())));
             [monitor, version, spawn_task(critical("front-proxy check", front_proxy::supervise(pool.clone(), backend)))]
         });

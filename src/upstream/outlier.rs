@@ -1,33 +1,25 @@
-//! Outlier detection: spares a backend that is ready but far slower than another, and finds out when it has recovered.
+//! Outlier detection by latency: ejects ("spares") a backend that is ready but far slower than another, and finds out when it has recovered.
 //!
 //! Round-robin gives all backends the same mix of requests, so their times compare. Slowness is always relative, so a
 //! cluster that is slow as a whole has no outlier. At most half of the backends are spared, or each one spared could
 //! overload the next. This is a state machine with no I/O and no clock of its own.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::backend::BackendId;
-use super::latency::{BUCKETS, FIRST_BUCKET, FIRST_SLOW_BUCKET, LatencyReading, bucket_of, lower_end};
+use super::latency::{BUCKETS, FIRST_BUCKET, FIRST_SLOW_BUCKET, LatencyReading, Slowness, bucket_of, lower_end};
+use super::timing::{LATENCY_HALF_LIFE, SLOW_EJECTION, SLOW_FOR, SLOW_RELAPSE, TRIAL_TIMEOUT};
+use crate::pacing::Backoff;
 
 /// Slow is this many times what the quickest other backend takes, and so never less than 250 ms.
 const RATIO: u32 = 4;
-/// Longer than a garbage collection.
-const SLOW_FOR: Duration = Duration::from_secs(1);
-/// Answers count for less as they age, and as later ones come.
-const HALF_LIFE: Duration = Duration::from_secs(4);
+/// Answers count for less as later ones come, so that no more than this many count together.
 const MAX_ANSWERS: f64 = 32.0;
-/// Three, as they fade.
+/// One or two slow answers can be chance. Three count a little under three, since they lose weight as they age.
 const MIN_SLOW_ANSWERS: f64 = 2.5;
-/// Before a trial. A failed one doubles it, and so does a relapse.
-const MIN_BACKOFF: Duration = Duration::from_secs(2);
-const MAX_BACKOFF: Duration = Duration::from_secs(8);
-const RELAPSE: Duration = Duration::from_secs(60);
-/// For a trial to be taken, for its answer, and for requests that hang there from before.
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const TRIALS_TO_PASS: u64 = 3;
 
 #[derive(Default)]
@@ -41,14 +33,6 @@ pub(super) enum OutlierChange {
     Restore,
 }
 
-/// Why a backend is spared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Slowness {
-    of_probes: bool,
-    at_least: Duration,
-    elsewhere: Duration,
-}
-
 struct Tracked {
     ticked: Instant,
     reading: LatencyReading,
@@ -57,7 +41,9 @@ struct Tracked {
     recent: [f64; BUCKETS],
     /// Since the tick before.
     fresh: [u64; BUCKETS],
-    backoff: Duration,
+    /// The present wait before a trial, and those that follow.
+    pause: Duration,
+    pauses: Backoff,
     restored: Option<Instant>,
     phase: OutlierPhase,
 }
@@ -79,7 +65,7 @@ struct Trials {
 
 /// What the quickest other backend takes at most.
 #[derive(Clone, Copy)]
-struct Yardstick {
+struct Baseline {
     probe: Duration,
     /// `None` where no other has had requests lately.
     request: Option<Duration>,
@@ -104,12 +90,12 @@ impl OutlierDetector {
             let others = || speeds.iter().filter(|(other, ..)| other != id);
             let request = others().filter_map(|(.., request)| *request).min();
             let probe = others().map(|(_, probe, _)| FIRST_BUCKET.max(*probe)).min();
-            let change = match (tracked.phase, probe.map(|probe| Yardstick { probe, request })) {
-                (OutlierPhase::Spared(trials), Some(yardstick)) if spared <= max_spared => {
-                    tracked.try_out(now, trials, yardstick)
+            let change = match (tracked.phase, probe.map(|probe| Baseline { probe, request })) {
+                (OutlierPhase::Spared(trials), Some(baseline)) if spared <= max_spared => {
+                    tracked.try_out(now, trials, baseline)
                 }
                 (OutlierPhase::Spared(_), _) => Some(tracked.restore(now)),
-                (_, yardstick) => tracked.judge(now, yardstick, spared < max_spared),
+                (_, baseline) => tracked.judge(now, baseline, spared < max_spared),
             };
             spared += usize::from(matches!(change, Some(OutlierChange::Spare(_))));
             spared -= usize::from(change == Some(OutlierChange::Restore));
@@ -127,7 +113,8 @@ impl Tracked {
             starts: VecDeque::new(),
             recent: [0.0; BUCKETS],
             fresh: [0; BUCKETS],
-            backoff: MIN_BACKOFF,
+            pause: Duration::ZERO,
+            pauses: SLOW_EJECTION,
             restored: None,
             phase: OutlierPhase::Prompt,
         }
@@ -138,7 +125,7 @@ impl Tracked {
     }
 
     fn absorb(&mut self, now: Instant, reading: LatencyReading) {
-        let fade = 0.5_f64.powf((now - self.ticked).div_duration_f64(HALF_LIFE));
+        let fade = LATENCY_HALF_LIFE.weight_at(now - self.ticked);
         self.fresh = std::array::from_fn(|bucket| reading.answers[bucket] - self.reading.answers[bucket]);
         self.recent = std::array::from_fn(|bucket| self.recent[bucket] * fade + self.fresh[bucket] as f64);
         let excess = (self.recent.iter().sum::<f64>() / MAX_ANSWERS).max(1.0);
@@ -173,20 +160,22 @@ impl Tracked {
         (all >= 1.0).then(|| lower_end(bucket))
     }
 
-    fn slowness(&self, yardstick: Yardstick) -> Option<Slowness> {
-        let probes = Slowness { of_probes: true, at_least: self.reading.probe, elsewhere: yardstick.probe };
+    fn slowness(&self, baseline: Baseline) -> Option<Slowness> {
+        let probes = Slowness { of_probes: true, at_least: self.reading.probe, elsewhere: baseline.probe };
         let requests =
-            yardstick.request.map(|elsewhere| Slowness { of_probes: false, at_least: self.mostly_over(), elsewhere });
+            baseline.request.map(|elsewhere| Slowness { of_probes: false, at_least: self.mostly_over(), elsewhere });
         requests.into_iter().chain([probes]).find(|found| found.at_least >= RATIO * found.elsewhere)
     }
 
-    fn judge(&mut self, now: Instant, yardstick: Option<Yardstick>, may_spare: bool) -> Option<OutlierChange> {
-        match (yardstick.and_then(|yardstick| self.slowness(yardstick)), self.phase) {
+    fn judge(&mut self, now: Instant, baseline: Option<Baseline>, may_spare: bool) -> Option<OutlierChange> {
+        match (baseline.and_then(|baseline| self.slowness(baseline)), self.phase) {
             (None, _) => self.phase = OutlierPhase::Prompt,
             (Some(slowness), OutlierPhase::Slow { since }) if may_spare && now - since >= SLOW_FOR => {
-                let is_relapse = self.restored.is_some_and(|restored| now - restored < RELAPSE);
-                self.backoff = if is_relapse { MAX_BACKOFF.min(2 * self.backoff) } else { MIN_BACKOFF };
-                self.phase = OutlierPhase::Spared(Trials { due: now + self.backoff, offered_at: None, passed: 0 });
+                if self.restored.is_none_or(|restored| now - restored >= SLOW_RELAPSE) {
+                    self.pauses = SLOW_EJECTION;
+                }
+                self.pause = self.pauses.next_pause();
+                self.phase = OutlierPhase::Spared(Trials { due: now + self.pause, offered_at: None, passed: 0 });
                 return Some(OutlierChange::Spare(slowness));
             }
             (Some(_), OutlierPhase::Prompt) => self.phase = OutlierPhase::Slow { since: now },
@@ -196,21 +185,21 @@ impl Tracked {
     }
 
     /// Probes come first, since they cost no client anything. Then single requests show whether it is quick again.
-    fn try_out(&mut self, now: Instant, mut trials: Trials, yardstick: Yardstick) -> Option<OutlierChange> {
-        let first_slow = yardstick.request.map_or(BUCKETS, |elsewhere| bucket_of(RATIO * elsewhere));
+    fn try_out(&mut self, now: Instant, mut trials: Trials, baseline: Baseline) -> Option<OutlierChange> {
+        let first_slow = baseline.request.map_or(BUCKETS, |elsewhere| bucket_of(RATIO * elsewhere));
         let (prompt, slow) = self.fresh.split_at(first_slow);
         let (prompt, slow) = (prompt.iter().sum::<u64>(), slow.iter().sum::<u64>());
-        if slow > 0 || self.reading.probe >= RATIO * yardstick.probe {
+        if slow > 0 || self.reading.probe >= RATIO * baseline.probe {
             if trials.offered_at.is_some() {
-                self.backoff = MAX_BACKOFF.min(2 * self.backoff);
+                self.pause = self.pauses.next_pause();
             }
-            trials = Trials { due: now + self.backoff, offered_at: None, passed: 0 };
+            trials = Trials { due: now + self.pause, offered_at: None, passed: 0 };
         } else if prompt > 0 && trials.offered_at.is_some() {
             trials = Trials { due: now, offered_at: None, passed: trials.passed + prompt };
         }
         let is_due =
             now >= trials.due && (self.overdue(0) == 0 || trials.passed > 0 || now >= trials.due + TRIAL_TIMEOUT);
-        let has_no_taker = yardstick.request.is_none() || trials.offered_at == Some(self.reading.started);
+        let has_no_taker = baseline.request.is_none() || trials.offered_at == Some(self.reading.started);
         if trials.passed >= TRIALS_TO_PASS || is_due && has_no_taker {
             return Some(self.restore(now));
         }
@@ -224,14 +213,6 @@ impl Tracked {
     fn restore(&mut self, now: Instant) -> OutlierChange {
         (self.phase, self.restored, self.recent) = (OutlierPhase::Prompt, Some(now), [0.0; BUCKETS]);
         OutlierChange::Restore
-    }
-}
-
-impl fmt::Display for Slowness {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = if self.of_probes { "its probes" } else { "most of its requests" };
-        let [at_least, elsewhere] = [self.at_least, self.elsewhere].map(|time| time.as_secs_f64());
-        write!(f, "{what} took at least {at_least:.2} s, and another backend's at most {elsewhere:.2} s")
     }
 }
 

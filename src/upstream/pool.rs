@@ -10,29 +10,31 @@ use arc_swap::{ArcSwap, Guard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::backend::{Backend, BackendId, BackendState, BackendStatus, Verification};
-use super::discovery::{self, DiscoveryReport};
+use super::backend::{Backend, BackendId, BackendState, BackendStatus};
+use super::failing::{FailureDetector, RequestOutcome, RequestShape};
+use super::membership::{DiscoveryReport, Member, Membership};
 use super::protection::{Costs, Gate};
 use super::resolve::Addresses;
 use super::search_budget::SearchBudget;
 use super::settings::PoolSettings;
 use super::stream::RegisteredStream;
+use super::timing::SAME_START;
 use super::tokens::Tokens;
 use super::trust::Trust;
 use crate::config::{self, HostPort, Timeouts};
 use crate::net::{Guarded, Published};
-use crate::telemetry::{DurationHistogram, ResponseMetrics};
+use crate::telemetry::{DurationHistogram, ResponseMetrics, Throttle};
 use crate::tls::Roots;
 
 /// Moves after a crash: quick enough that nobody notices, and no faster than clients would come back by themselves.
 const MOVE_SPACING: Duration = Duration::from_micros(500);
 
-/// Backends that become ready within this time of each other share the load from the start, with no slow start.
-const SAME_START: Duration = Duration::from_secs(1);
-
 pub(crate) struct Pool {
     pub name: Arc<str>,
     pub tokens: Tokens,
+    failures: Guarded<FailureDetector>,
+    /// The detector has something to keep track of, so that a success is worth its lock.
+    has_failures: AtomicBool,
     pub searches: Guarded<SearchBudget>,
     /// The CA that discovered addresses were last verified against.
     pub(super) discovery_roots: Guarded<Option<Arc<Roots>>>,
@@ -63,51 +65,13 @@ pub(crate) struct Pool {
     next_move: Guarded<Instant>,
 }
 
-/// What the list of backends is made from, besides the configuration.
-#[derive(Default)]
-struct Membership {
-    addresses: Addresses,
-    discovered: Vec<SocketAddr>,
-    drained: HashSet<HostPort>,
-    /// The pool is no longer in the configuration.
-    closed: bool,
-}
-
-/// An address that should be a backend.
-struct Member {
-    entry: config::BackendConfig,
-    address: SocketAddr,
-    verification: Verification,
-}
-
-impl Membership {
-    /// Where the file names a discovered address too, the file's entry counts.
-    fn members(&self, config: &config::PoolConfig) -> Vec<Member> {
-        let mut members = Vec::new();
-        if self.closed {
-            return members;
-        }
-        for entry in &config.backends {
-            for &address in self.addresses.get(&entry.address).into_iter().flatten() {
-                members.push(Member { entry: entry.clone(), address, verification: Verification::NotNeeded });
-            }
-        }
-        for &address in &self.discovered {
-            if config.discover.is_some() && !members.iter().any(|member| member.address == address) {
-                let name = discovery::service_name(address.port());
-                let entry = config::BackendConfig { address: name, weight: 1, backup: false, drain: false };
-                members.push(Member { entry, address, verification: Verification::Pending });
-            }
-        }
-        members
-    }
-}
-
 impl Pool {
     pub(crate) fn new(config: Arc<config::PoolConfig>, timeouts: Timeouts) -> Self {
         Self {
             name: config.name.clone(),
             tokens: Tokens::default(),
+            failures: Guarded::default(),
+            has_failures: AtomicBool::new(false),
             searches: Guarded::default(),
             discovery_roots: Guarded::default(),
             responses: ResponseMetrics::default(),
@@ -297,6 +261,52 @@ impl Pool {
     /// One that moves meanwhile may be missing, or there twice.
     pub(crate) fn streams(&self) -> Vec<RegisteredStream> {
         self.backends.load().iter().flat_map(|backend| backend.streams()).collect()
+    }
+
+    pub(crate) fn note_outcome(
+        &self,
+        backend: &Backend,
+        request: impl FnOnce() -> RequestShape,
+        outcome: RequestOutcome,
+    ) {
+        static WARNINGS: Throttle = Throttle::new();
+        if outcome == RequestOutcome::Served && !self.has_failures.load(SeqCst) {
+            return;
+        }
+        let request = request();
+        let found = self.failures.lock().note(Instant::now(), backend.id, request, outcome);
+        if outcome != RequestOutcome::Served {
+            self.has_failures.store(true, SeqCst);
+        }
+        for failing in found.into_iter().filter_map(|id| self.backend(id)).filter(|_| WARNINGS.due().is_some()) {
+            let (reason, fix) = (self.why_spared(&failing), "compare that apiserver's log and flags with the others'");
+            tracing::warn!(pool = &*self.name, backend = %failing.address, reason, fix, "a failing backend is spared new work");
+        }
+    }
+
+    /// The backends that are ejected for failing such requests.
+    pub(crate) fn failing_for(&self, request: impl FnOnce() -> RequestShape) -> Vec<BackendId> {
+        if !self.has_failures.load(SeqCst) {
+            return Vec::new();
+        }
+        let (request, now, detector) = (request(), Instant::now(), self.failures.lock());
+        self.backends
+            .load()
+            .iter()
+            .map(|backend| backend.id)
+            .filter(|id| detector.is_ejected(now, *id, request))
+            .collect()
+    }
+
+    pub(super) fn tick_failures(&self) {
+        let mut detector = self.failures.lock();
+        self.has_failures.store(detector.tick(Instant::now()), SeqCst);
+    }
+
+    /// Why new work avoids a backend that is ready, if it does.
+    pub(crate) fn why_spared(&self, backend: &Backend) -> Option<String> {
+        let failing = self.failures.lock().failing_kind(backend.id).filter(|_| backend.is_in_service());
+        failing.map(|kind| kind.to_string()).or_else(|| Some(backend.status().spared?.to_string()))
     }
 
     /// Waits for a condition on the backends' statuses.

@@ -2,14 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, UdpSocket};
-use std::time::Duration;
 
 use futures_util::future::join_all;
 
+use super::timing::LOOKUP_TIMEOUT;
 use crate::config::{self, Host, HostPort};
 use crate::telemetry::Throttle;
-
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) type Addresses = HashMap<HostPort, Vec<SocketAddr>>;
 

@@ -3,21 +3,17 @@
 //! Each client has its own budget, so none can use up another's. A search that finds the resource costs nothing.
 
 use std::hash::{BuildHasher, RandomState};
-use std::time::Duration;
 
 use quick_cache::unsync::Cache;
 use tokio::time::Instant;
 
+use super::timing::{MAX_SEARCH_PAUSE, SEARCH_PAUSES, VAIN_SEARCH_INTERVAL};
 use crate::pacing::Backoff;
 use crate::who::Who;
 
-/// After a vain search, before the same client's next for the same resource.
-const PAUSES: Backoff = Backoff::new(Duration::from_millis(500), MAX_PAUSE);
-const MAX_PAUSE: Duration = Duration::from_secs(4);
 const MAX_ENTRIES: usize = 8192;
-/// For a client that asks for ever new resources: a leaky bucket of vain searches.
+/// The vain searches that a client who asks for ever new resources can make at once: a leaky bucket.
 const MAX_BURST: u32 = 20;
-const INTERVAL: Duration = Duration::from_millis(500);
 
 pub(crate) struct SearchBudget {
     /// By client and resource: until when it pauses, and the pauses that follow.
@@ -47,13 +43,17 @@ impl Default for SearchBudget {
 impl SearchBudget {
     pub(crate) fn may_search(&mut self, now: Instant, key: &SearchKey<'_>) -> bool {
         let hash = self.hasher.hash_one(key);
-        if self.drained.get(&self.hasher.hash_one(&key.who)).is_some_and(|when| *when > now + MAX_BURST * INTERVAL) {
+        if self
+            .drained
+            .get(&self.hasher.hash_one(&key.who))
+            .is_some_and(|when| *when > now + MAX_BURST * VAIN_SEARCH_INTERVAL)
+        {
             return false;
         }
         match self.pauses.get(&hash).copied() {
             Some((until, _)) if now < until => return false,
             // This search stands for those that come while it runs.
-            Some((until, pauses)) if now < until + MAX_PAUSE => self.pause(now, hash, pauses),
+            Some((until, pauses)) if now < until + MAX_SEARCH_PAUSE => self.pause(now, hash, pauses),
             _ => drop(self.pauses.remove(&hash)),
         }
         true
@@ -62,9 +62,9 @@ impl SearchBudget {
     pub(crate) fn note_vain_search(&mut self, now: Instant, key: &SearchKey<'_>) {
         let (hash, client) = (self.hasher.hash_one(key), self.hasher.hash_one(&key.who));
         if !self.pauses.contains_key(&hash) {
-            self.pause(now, hash, PAUSES);
+            self.pause(now, hash, SEARCH_PAUSES);
             let drained = self.drained.get(&client).map_or(now, |when| now.max(*when));
-            self.drained.insert(client, drained + INTERVAL);
+            self.drained.insert(client, drained + VAIN_SEARCH_INTERVAL);
         }
     }
 
@@ -84,6 +84,8 @@ impl SearchBudget {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     fn key<'a>(user: &str, resource: &'a str) -> SearchKey<'a> {

@@ -3,12 +3,11 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll};
 
 use tokio::time::Instant;
 
-use super::backend::{Backend, BackendId, InFlightGuard, WorkKind};
-use crate::net::{Guarded, Registered, Registration, Registry};
+use super::ids::{BackendId, WorkKind};
+use crate::net::{Guarded, Registered, Registry};
 use crate::telemetry::pod_streams::PodStream;
 
 pub(crate) type StreamRegistry = Registry<StreamInfo, StreamCommand>;
@@ -75,12 +74,6 @@ pub(crate) struct Placement {
     pub told_to_go: Option<(BackendId, Instant)>,
 }
 
-/// Keeps a long-lived piece of work counted on its backend and listed there, so that the control thread can move or end it.
-pub(crate) struct StreamHandle {
-    in_flight: InFlightGuard,
-    registration: Registration<StreamInfo, StreamCommand>,
-}
-
 impl Topic {
     pub(crate) fn of(group: &str, resource: &str) -> Self {
         Self(BuildHasherDefault::<DefaultHasher>::new().hash_one((group, resource)))
@@ -88,9 +81,8 @@ impl Topic {
 }
 
 impl StreamInfo {
-    pub(super) fn pooled(backend: &Backend) -> Self {
-        let placement =
-            Placement { backend: backend.id, mobility: Mobility::Never, told_to_leave: None, told_to_go: None };
+    pub(super) fn pooled(backend: BackendId) -> Self {
+        let placement = Placement { backend, mobility: Mobility::Never, told_to_leave: None, told_to_go: None };
         Self {
             kind: WorkKind::Request,
             client: None,
@@ -103,37 +95,5 @@ impl StreamInfo {
 
     pub(crate) fn backend(&self) -> BackendId {
         self.placement.lock().backend
-    }
-}
-
-impl StreamHandle {
-    pub(crate) fn new(in_flight: InFlightGuard, client: IpAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
-        let (backend, kind) = (in_flight.backend(), in_flight.kind());
-        let info = StreamInfo { kind, client: Some(client), user, topic, ..StreamInfo::pooled(backend) };
-        Self { registration: backend.registry.register(info), in_flight }
-    }
-
-    pub(crate) fn backend(&self) -> &Arc<Backend> {
-        self.in_flight.backend()
-    }
-
-    /// For a stream that has moved.
-    pub(crate) fn transfer(&mut self, in_flight: InFlightGuard) {
-        self.registration.transfer(&in_flight.backend().registry);
-        let mut placement = self.registration.info().placement.lock();
-        (placement.backend, placement.told_to_go) = (in_flight.backend().id, None);
-        self.in_flight = in_flight;
-    }
-
-    pub(crate) fn describe(&self, stream: Arc<PodStream>) {
-        self.registration.info().pod_stream.get_or_init(|| stream);
-    }
-
-    pub(crate) fn set_mobility(&self, mobility: Mobility) {
-        self.registration.info().placement.lock().mobility = mobility;
-    }
-
-    pub(crate) fn poll_command(&self, cx: &mut Context<'_>) -> Poll<StreamCommand> {
-        self.registration.poll_command(cx)
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use quick_cache::unsync::Cache;
 use tokio::sync::{Notify, Semaphore};
 
-use super::timing::{NAME_LIFETIME, REVIEW_RETRY};
+use super::timing::{NAME_LIFETIME, NAME_WAIT, REVIEW_RETRY};
 use crate::k8s::review::UserInfo;
 use crate::net::{Guarded, Published};
 use crate::pacing::Backoff;
@@ -34,7 +34,7 @@ pub(crate) struct Tokens {
     accepted_reviews: ReviewQueue,
     unproven_reviews: ReviewQueue,
     /// Told when a review has ended.
-    pub reviewed: Notify,
+    reviewed: Notify,
 }
 
 struct Table {
@@ -167,6 +167,20 @@ impl Tokens {
         retry
     }
 
+    /// Returns when none of these awaits its name, or after `NAME_WAIT`.
+    pub(crate) async fn until_reviewed(&self, records: &[Arc<TokenRecord>]) {
+        let reviewed = async {
+            loop {
+                let changed = self.reviewed.notified();
+                if !records.iter().any(|record| record.awaits_name()) {
+                    return;
+                }
+                changed.await;
+            }
+        };
+        let _ = tokio::time::timeout(NAME_WAIT, reviewed).await;
+    }
+
     /// How many accepted tokens are in use, or were lately, with no name; and how many with no groups.
     pub(crate) fn unnamed(&self, now: Instant) -> Unnamed {
         let mut unnamed = Unnamed::default();
@@ -221,6 +235,11 @@ impl TokenRecord {
 
     pub(crate) fn is_in_review(&self) -> bool {
         self.state.load().review == Review::Running
+    }
+
+    pub(crate) fn awaits_name(&self) -> bool {
+        let state = self.state.load();
+        state.review == Review::Running && state.user.is_none()
     }
 
     fn name_by_claims(&self, issuers: &HashSet<u64>) {

@@ -3,7 +3,6 @@
 //! It is asked apart from the probes, since Priority and Fairness can hold `/version`, and a probe must not wait.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{Request, StatusCode, Uri};
@@ -15,20 +14,14 @@ use super::dial::Dialer;
 use super::pool::Pool;
 use super::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse};
 use super::settings::PoolSettings;
+use super::timing::{VERSION_INTERVAL, VERSION_RETRY, VERSION_TIMEOUT};
 use crate::config::{PoolKind, Scheme};
 use crate::k8s::identity::User;
 use crate::k8s::version::ServerVersion;
-use crate::pacing::Backoff;
-
-const TIMEOUT: Duration = Duration::from_secs(5);
-/// After no answer.
-const RETRY: Backoff = Backoff::new(Duration::from_secs(1), ROUTINE_INTERVAL);
-/// A backend is asked at each sign of a restart. This is for a restart that left none.
-const ROUTINE_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
     let target = ProbeTarget { name: backend.name.clone(), address: backend.address };
-    let mut retry = RETRY;
+    let mut retry = VERSION_RETRY;
     loop {
         pool.wait_until(|| backend.probed() == BackendState::Ready).await;
         let (settings, epoch) = (Arc::clone(&pool.settings()), backend.status().epoch);
@@ -36,17 +29,17 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
             VersionRead::Read(version) => {
                 tracing::debug!(backend = %backend.address, %version, "backend version");
                 backend.status.edit().version = Some(version);
-                ROUTINE_INTERVAL
+                VERSION_INTERVAL
             }
             VersionRead::Absent => {
                 backend.status.edit().version = None;
-                ROUTINE_INTERVAL
+                VERSION_INTERVAL
             }
             VersionRead::Unanswered => retry.next_pause(),
         };
         drop(settings);
         if timeout(pause, pool.wait_until(|| backend.status.load().epoch != epoch)).await.is_ok() {
-            retry = RETRY;
+            retry = VERSION_RETRY;
         }
     }
 }
@@ -100,5 +93,5 @@ async fn fetch(
         let mut session = ProbeSession::start(target.connect_tls(settings, dialer).await.ok()?).await.ok()?;
         session.fetch(target, request).await.ok()
     };
-    timeout(TIMEOUT, exchange).await.ok()?
+    timeout(VERSION_TIMEOUT, exchange).await.ok()?
 }

@@ -191,7 +191,7 @@ async fn only_standard_headers_pass_while_the_config_map_is_forbidden() {
 
     // The role binding has gone, so the next process may trust any header.
     rig.backends[0].behave(|backend| backend.config_map = None);
-    rig.backends[0].start();
+    rig.backends[0].restart_at_once();
     assert_eq!(passed().await, names[3..]);
 }
 
@@ -205,7 +205,7 @@ async fn a_restarted_apiserver_gets_no_unknown_header_before_it_has_written_the_
     };
     assert!(passes("x-sso-user").await);
     let restarted = std::time::Instant::now();
-    rig.backends[0].start();
+    rig.backends[0].restart_at_once();
     // A busy machine can take longer than the wait that is tested.
     assert!(!passes("x-sso-user").await || restarted.elapsed().as_secs() >= 3);
     rig.backends[0].behave(|backend| {

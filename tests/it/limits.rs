@@ -149,15 +149,16 @@ async fn one_clients_anonymous_requests_hold_100_backend_connections_until_their
     let rig = Rig::with(1).start().await;
     let client = rig.dial().h2().await;
     let held = async |count: usize| join_all((0..count).map(|_| rig.backends.held())).await;
-    let (opened, _feeds) = tokio::join!(join_all((0..120).map(|_| client.open(Call::get("/slow").hold()))), async {
-        let mut first = held(100).await;
-        rig.dial().h2().await.get("/another-client").await.backend();
-        pause(1000).await;
-        assert_eq!(rig.backends.seen("/slow").len(), 100);
-        let mut feeds: Vec<_> = first.iter_mut().map(|held| held.stream(&[])).collect();
-        feeds.extend(held(20).await.iter_mut().map(|held| held.stream(&[])));
-        feeds
-    });
+    let (opened, _feeds) =
+        tokio::join!(join_all((0..120).map(|nth| client.open(Call::get(&format!("/slow/{nth}")).hold()))), async {
+            let mut first = held(100).await;
+            rig.dial().h2().await.get("/another-client").await.backend();
+            pause(1000).await;
+            assert_eq!(rig.backends.seen("/slow").len(), 100);
+            let mut feeds: Vec<_> = first.iter_mut().map(|held| held.stream(&[])).collect();
+            feeds.extend(held(20).await.iter_mut().map(|held| held.stream(&[])));
+            feeds
+        });
     assert!(opened.iter().all(|opened| opened.status == 200));
 }
 

@@ -38,7 +38,7 @@ async fn work_leaves_a_backend_whose_requests_hang_though_its_probes_pass_and_co
     let rig = Rig::with(3).start().await;
     let client = rig.client().await;
     let held = hang_requests(&rig, &client, NODE, until("it to be spared", async || is_spared(&rig, 2).await)).await;
-    assert!(rig.admin("/").await.1.contains("spared new work, as it is slow: most of its requests took at least"));
+    assert!(rig.admin("/").await.1.contains("spared new work: most of its requests took at least"));
     assert!(
         rig.admin("/metrics")
             .await
@@ -91,8 +91,8 @@ async fn an_apiservers_load_report_is_stripped_and_a_pods_is_not() {
     }
 }
 
-/// A TCP relay. Raising the counter makes it swallow everything on the HTTP/2 connections that it has then.
-async fn forgetful_relay(to: SocketAddr) -> (SocketAddr, Arc<AtomicUsize>) {
+/// A TCP relay. Raising the counter makes it swallow everything on the connections of one HTTP version that it has then.
+async fn forgetful_relay(to: SocketAddr, loses: Http) -> (SocketAddr, Arc<AtomicUsize>) {
     let (listener, epoch) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));
     let result = (listener.local_addr().unwrap(), epoch.clone());
     tokio::spawn(async move {
@@ -111,7 +111,7 @@ async fn forgetful_relay(to: SocketAddr) -> (SocketAddr, Arc<AtomicUsize>) {
                     if bytes.is_empty() {
                         return std::io::Result::Ok(());
                     }
-                    if !offers_http2 || epoch.load(SeqCst) == born {
+                    if offers_http2 != matches!(loses, Http::H2) || epoch.load(SeqCst) == born {
                         to.write_all(bytes).await?;
                     }
                 }
@@ -124,7 +124,7 @@ async fn forgetful_relay(to: SocketAddr) -> (SocketAddr, Arc<AtomicUsize>) {
 #[tokio::test]
 async fn a_connection_that_stops_moving_is_retired_and_only_its_reads_are_replayed() {
     let plan = Rig::with(1);
-    let (relay, epoch) = forgetful_relay(plan.backends[0].address).await;
+    let (relay, epoch) = forgetful_relay(plan.backends[0].address, Http::H2).await;
     let rig = plan.set("pools.api.backends", vec![relay.to_string()]).start_unready().await;
     rig.wait_for_state(relay, "ready").await;
     let client = rig.client().await;
@@ -142,6 +142,21 @@ async fn a_connection_that_stops_moving_is_retired_and_only_its_reads_are_replay
     assert!(write.status.is_server_error() && rig.backends.seen("/secrets").is_empty(), "{write:?}");
     rig.assert_follows(&mut watch).await;
     rig.logged(&["a connection has stopped moving"]).await;
+}
+
+#[tokio::test]
+async fn a_read_on_a_stuck_http1_connection_is_answered_on_a_new_one() {
+    let plan = Rig::with(1);
+    let (relay, epoch) = forgetful_relay(plan.backends[0].address, Http::H1).await;
+    // The probes go round the relay, so that they keep passing.
+    let plan = plan.set("pools.api.backends", vec![relay.to_string()]);
+    let port = plan.backends[0].address.port();
+    let rig = plan.set("pools.api.health.port", port).start_unready().await;
+    rig.wait_for_state(relay, "ready").await;
+    let anonymous = rig.dial().h2().await;
+    anonymous.get(NODE).await.backend();
+    epoch.fetch_add(1, SeqCst);
+    anonymous.get(NODE).await.backend();
 }
 
 #[tokio::test]

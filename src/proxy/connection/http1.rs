@@ -30,11 +30,7 @@ use crate::proxy::hop_by_hop;
 use crate::proxy::refusal::{self, MAX_HEADER_FIELDS};
 use crate::proxy::response::{self, Reply, ResponseBody, Tunnel};
 use crate::proxy::stage::Stage;
-
-/// Longer than the 90 s after which Go's clients close an idle connection themselves.
-pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-/// A draining connection's next response closes it. Closing it sooner could cross a request on the wire.
-const DRAINING_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::proxy::timing::{CLIENT_IDLE_TIMEOUT, DRAINING_IDLE_TIMEOUT};
 
 /// What the connection's task, hyper's service and the stream share.
 struct Http1State {
@@ -208,7 +204,7 @@ impl Http1State {
         match (self.phase.get(), self.draining_since.get()) {
             _ if self.blocked.get() => None,
             (Http1Phase::Idle(since), Some(draining)) => Some(since.max(draining) + DRAINING_IDLE_TIMEOUT),
-            (Http1Phase::Idle(since), None) => Some(since + IDLE_TIMEOUT),
+            (Http1Phase::Idle(since), None) => Some(since + CLIENT_IDLE_TIMEOUT),
             (Http1Phase::Head(since), _) => Some(since + header_timeout),
             (Http1Phase::Busy | Http1Phase::Upgrading, _) => None,
         }

@@ -12,7 +12,6 @@ use http::header::EXPECT;
 use http::{HeaderName, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
-use super::http1::IDLE_TIMEOUT;
 use super::long_url::ResetRewriter;
 use crate::net::body::{BodySource, InboundBody};
 use crate::net::sender::{BodySender, QueuedData};
@@ -20,18 +19,13 @@ use crate::net::{self, BatchedWriter, DownstreamTls};
 use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::response::{self, Reply};
 use crate::proxy::stage::Stage;
+use crate::proxy::timing::{CLIENT_IDLE_TIMEOUT, CLIENT_PING_INTERVAL, UPLOAD_LINGER};
 
 /// Far above an apiserver's 100, so that a client with many watches never waits for a stream.
 const MAX_STREAMS: u32 = 4096;
 const STREAM_WINDOW: u32 = 256 * 1024;
 /// Room for 100 stalled uploads, as at the apiserver.
 const CONNECTION_WINDOW: u32 = 100 * STREAM_WINDOW;
-/// Well under the idle timeouts of cloud load balancers.
-const PING_INTERVAL: Duration = Duration::from_secs(15);
-
-/// h2 resets a stream whose upload is unfinished when its last handle goes, and curl then loses the response. So after
-/// an error, which can come before the upload's end, the stream stays this long.
-const UPLOAD_LINGER: Duration = Duration::from_millis(500);
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 
@@ -77,7 +71,7 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
         if session.conn.is_draining() {
             session.drain();
         }
-        let mut timer = pin!(sleep(PING_INTERVAL.min(header_timeout)));
+        let mut timer = pin!(sleep(CLIENT_PING_INTERVAL.min(header_timeout)));
         poll_fn(|cx| {
             let ended = session.poll(cx, timer.as_mut());
             // A failed write shows again on the read side.
@@ -97,7 +91,7 @@ impl Http2Session {
             if !self.tick(cx) {
                 return Poll::Ready(());
             }
-            let next = Instant::now() + PING_INTERVAL;
+            let next = Instant::now() + CLIENT_PING_INTERVAL;
             timer.as_mut().reset(self.idle_until.map_or(next, |until| until.min(next)));
         }
         loop {
@@ -124,7 +118,7 @@ impl Http2Session {
         let now = Instant::now();
         if self.connection.has_streams() {
             self.idle_until = None;
-        } else if *self.idle_until.get_or_insert(now + IDLE_TIMEOUT) <= now {
+        } else if *self.idle_until.get_or_insert(now + CLIENT_IDLE_TIMEOUT) <= now {
             if self.is_draining {
                 return false;
             }

@@ -55,7 +55,7 @@ pub(crate) fn start(
         let (info, started) = (&peer.info, Instant::now());
         let account = OpenStream::passthrough(info.peer.ip());
         let Some((backend, handle)) = connect(&pool, info).instrument(info.span.clone()).await else {
-            log(info, None, started, 0, End::NoBackend);
+            log(&peer, None, started, 0, End::NoBackend);
             return None;
         };
         let may_need_limit = pool.config().kind == PoolKind::Apiserver;
@@ -109,7 +109,7 @@ impl Drop for PassthroughConn {
             self.reset_on_close();
         }
         let (backend, bytes) = (self.handle.backend().address, self.relay.bytes().1);
-        log(&self.peer.info, Some(backend), self.started, bytes, self.end.unwrap_or(End::ClientClosed));
+        log(&self.peer, Some(backend), self.started, bytes, self.end.unwrap_or(End::ClientClosed));
     }
 }
 
@@ -137,11 +137,13 @@ async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandl
     None
 }
 
-fn log(info: &ConnInfo, backend: Option<SocketAddr>, started: Instant, bytes: u64, end: End) {
+fn log(client: &PassthroughClient, backend: Option<SocketAddr>, started: Instant, bytes: u64, end: End) {
+    let PassthroughClient { info, pool, .. } = client;
     info.span.in_scope(|| tracing::debug!(%end, bytes, "connection closed"));
     access::write(&access::Entry {
         client: info.peer,
         listener: &info.listener,
+        pool,
         sni: info.sni.as_deref(),
         class: "passthrough",
         request: None,

@@ -1,7 +1,6 @@
 //! The answer to plain HTTP on a TLS port.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use http::uri::{Authority, PathAndQuery};
 use tokio::io::AsyncWriteExt;
@@ -9,11 +8,11 @@ use tokio::time::timeout;
 
 use super::peek::more;
 use crate::net::Socket;
+use crate::proxy::timing::PLAIN_HTTP_TIMEOUT;
 
 /// Only the URL is wanted from the request, and it can do without.
 const MAX_HEAD: usize = 8 * 1024;
 const MAX_HOST: usize = 260;
-const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Sends a 400 that gives the https URL. Returns that URL without its path, which may hold a secret.
 pub(crate) async fn answer(mut socket: Socket, local: SocketAddr) -> String {
@@ -21,7 +20,7 @@ pub(crate) async fn answer(mut socket: Socket, local: SocketAddr) -> String {
         bytes.len() >= MAX_HEAD
             || bytes.windows(3).any(|end| matches!(end, b"\n\r\n" | [b'\n', b'\n', _] | [_, b'\n', b'\n']))
     };
-    let _ = timeout(TIMEOUT, async { while !complete(socket.unread()) && more(&mut socket).await {} }).await;
+    let _ = timeout(PLAIN_HTTP_TIMEOUT, async { while !complete(socket.unread()) && more(&mut socket).await {} }).await;
     let head = String::from_utf8_lossy(&socket.unread()[..socket.unread().len().min(MAX_HEAD)]);
     let origin = origin(&head, local);
     let response = response(&head, &origin);
@@ -32,7 +31,7 @@ pub(crate) async fn answer(mut socket: Socket, local: SocketAddr) -> String {
         socket.shutdown().await?;
         tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
     };
-    let _ = timeout(TIMEOUT, finish).await;
+    let _ = timeout(PLAIN_HTTP_TIMEOUT, finish).await;
     origin
 }
 

@@ -5,7 +5,6 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use http::request::Parts;
@@ -18,10 +17,8 @@ use crate::net::body::{BodySource, Chunk, Cut, Polled};
 use crate::proxy::context::RequestContext;
 use crate::proxy::refusal::Refusal;
 use crate::upstream::connection::{ReplayBody, UpstreamBody};
+use crate::upstream::timing::PEEK_TIMEOUT;
 use crate::upstream::{Backend, InFlightGuard, WorkKind};
-
-/// For the few bytes of an answer that decide what becomes of the request.
-const PEEK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request on its way to a backend. It travels in a box, since each future would copy it.
 pub(crate) struct Call {

@@ -1,6 +1,7 @@
 //! The forward phase, which is one attempt: sends a request to one backend, and records what that shows.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use http::{HeaderMap, Request, Response, StatusCode};
@@ -11,9 +12,12 @@ use super::not_here::NotHere;
 use super::protect::Placed;
 use crate::failure::Failure;
 use crate::k8s::request::{Class, Responder};
+use crate::k8s::status::has_passed_flow_control;
+use crate::proxy::context::{Initiator, RequestContext};
 use crate::telemetry::RequestResult;
-use crate::upstream::connection;
-use crate::upstream::{Backend, BackendState};
+use crate::telemetry::metrics::Replay;
+use crate::upstream::connection::{self, Checkout, ReplayReader, UpstreamBody};
+use crate::upstream::{Backend, BackendState, RequestOutcome};
 
 /// Counts an attempt for its backend when dropped, as it is when the client leaves.
 struct AttemptCount<'a> {
@@ -72,6 +76,9 @@ pub(super) async fn attempt(call: &Call, auth: &AuthContext, placed: Placed) -> 
         Err(_) => RequestResult::Failed,
     };
     drop(count);
+    if not_here.is_none() && !call.body.was_cut() {
+        note_outcome(&call.context, backend, outcome.as_ref());
+    }
     match (outcome, not_here) {
         (Ok(response), None) => Answer::Served(placed.answered(&call.context, response)),
         (Ok(response), Some(why)) => Answer::NotHere(why, placed.answered(&call.context, response)),
@@ -79,31 +86,73 @@ pub(super) async fn attempt(call: &Call, auth: &AuthContext, placed: Placed) -> 
     }
 }
 
-async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<RelayedBody>, Failure> {
-    let (conn, info) = (&call.context.conn, &call.context.info);
-    let pool = &conn.pool;
-    let checkout = match connection::try_checkout(pool, backend, auth.key) {
-        Some(checkout) => checkout,
-        None => Box::pin(connection::open(pool, backend, auth.key)).await?,
+/// Tells outlier detection and the balancer how a client's request went. Behind a `proxy` path, the answer is a pod's.
+fn note_outcome(context: &RequestContext, backend: &Backend, result: Result<&Response<RelayedBody>, &Failure>) {
+    let is_stream = context.info.class != Class::Short;
+    if is_stream {
+        backend.refuses_streams.store(!result.is_ok_and(|response| response.status().as_u16() < 300), Relaxed);
+    }
+    if context.info.responder == Responder::Proxied || !matches!(context.initiator, Initiator::Client) {
+        return;
+    }
+    let outcome = match result.map(|response| (response.status().as_u16(), has_passed_flow_control(response))) {
+        // Priority and Fairness' 429 belongs to the client.
+        Ok((429, true)) => return,
+        Ok((429 | 500.., _)) | Err(Failure::Broken(_)) => RequestOutcome::Failed,
+        Ok((401 | 403, _)) => RequestOutcome::Refused,
+        Ok((400.., _)) if is_stream => RequestOutcome::Refused,
+        Ok(_) => RequestOutcome::Served,
+        // The probes find a backend that cannot be reached.
+        Err(_) => return,
     };
+    context.conn.pool.note_outcome(backend, || context.shape(), outcome);
+}
+
+/// The request as this backend gets it. To be called once the connection is open, which may have shown a restart.
+fn request_for(call: &Call, auth: &AuthContext, backend: &Backend) -> Result<Request<ReplayReader>, Failure> {
     // The verdict is read first. A check stores the apiserver's trust before it, so a new verdict shows a stale binding.
     let knows_identity_headers =
         if auth.key.certified { backend.front_proxy().ok_or(Failure::NotTaken)? } else { true };
-    if !conn.is_current(&auth.binding) {
+    if !call.context.conn.is_current(&auth.binding) {
         return Err(Failure::NotTaken);
     }
-    let given_up = checkout.until_given_up(pool, backend);
-    let sent = {
-        let mut request = Request::new(call.body.reader(|| call.context.who()));
-        (*request.method_mut(), *request.uri_mut()) = (call.head.method.clone(), call.head.uri.clone());
-        *request.headers_mut() = auth.upstream_headers(&call.head.headers, !knows_identity_headers);
-        checkout.send(request)
+    let mut request = Request::new(call.body.reader(|| call.context.who()));
+    (*request.method_mut(), *request.uri_mut()) = (call.head.method.clone(), call.head.uri.clone());
+    *request.headers_mut() = auth.upstream_headers(&call.head.headers, !knows_identity_headers);
+    Ok(request)
+}
+
+/// For a read on a pooled HTTP/1.1 connection, which has no ping to tell a stuck one from a slow answer. So the read is
+/// sent on a new connection too, and the first keeps running. A failure of the new one is not returned.
+async fn if_stuck(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<UpstreamBody>, Failure> {
+    connection::until_suspect(backend).await;
+    if let Ok(checkout) = connection::replace_idle(&call.context.conn.pool, backend, auth.key).await {
+        let request = request_for(call, auth, backend)?;
+        Replay::ReadLost.count();
+        if let Ok(response) = checkout.send(request).await {
+            return Ok(response);
+        }
+    }
+    std::future::pending().await
+}
+
+async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<RelayedBody>, Failure> {
+    let (conn, info) = (&call.context.conn, &call.context.info);
+    let pool = &conn.pool;
+    let pooled = connection::try_checkout(pool, backend, auth.key);
+    let may_be_stuck = pooled.as_ref().is_some_and(Checkout::is_http1) && info.is_plain_read() && call.body.is_empty();
+    let checkout = match pooled {
+        Some(checkout) => checkout,
+        None => Box::pin(connection::open(pool, backend, auth.key)).await?,
     };
+    let given_up = checkout.until_given_up(pool, backend);
+    let sent = checkout.send(request_for(call, auth, backend)?);
     let response = tokio::select! {
         biased;
         response = sent => response,
         // Anything else waits until the connection is cut, in case the backend wakes up.
         failure = given_up, if info.is_plain_read() => Err(failure),
+        response = async { Box::pin(if_stuck(call, auth, backend)).await }, if may_be_stuck => response,
     };
     let response = response.map_err(|failure| match failure {
         Failure::Broken(_) if backend.probed() == BackendState::Unreachable => Failure::Silent,

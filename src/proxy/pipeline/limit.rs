@@ -1,7 +1,5 @@
 //! The limit phase: bounds what one client can have open, by making a request wait or by refusing it.
 
-use std::time::Duration;
-
 use tokio::sync::SemaphorePermit;
 use tokio::time::{sleep, timeout};
 
@@ -9,14 +7,11 @@ use super::call::Call;
 use super::identify::AuthContext;
 use crate::k8s::request::Class;
 use crate::proxy::refusal::Refusal;
+use crate::proxy::timing::{IMPATIENT_DELAY, TOKEN_GATE_TIMEOUT};
 use crate::upstream::connection::Sharing;
 
 /// For all the open requests of one connection. HTTP/2 lets a few bytes on the wire stand for a megabyte of headers.
 const MAX_OPEN_HEAD_BYTES: usize = 64 << 20;
-/// How long a watch waits for another to prove their token.
-const TOKEN_GATE_TIMEOUT: Duration = Duration::from_secs(1);
-/// While a connection keeps cancelling, its requests wait this long, so that most end before they cost a backend anything.
-const IMPATIENT_DELAY: Duration = Duration::from_millis(100);
 
 /// What a request holds of its connection's limits until its response begins.
 #[derive(Default)]

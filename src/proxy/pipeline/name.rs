@@ -27,7 +27,7 @@ use crate::proxy::identity::{Identity, names_of};
 use crate::proxy::permit;
 use crate::telemetry::Throttle;
 use crate::upstream::connection::ReplayBody;
-use crate::upstream::timing::{NAME_WAIT, REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE};
+use crate::upstream::timing::{REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE};
 use crate::upstream::{Backend, PickHints, Standing, TokenRecord, WorkKind};
 
 /// Of a review's answer. A user can have thousands of groups.
@@ -46,17 +46,7 @@ struct Reviewer<P> {
 
 /// Has the request's tokens reviewed, and waits briefly for that.
 pub(super) async fn wait(call: &Call, phases: impl Phases) {
-    let (records, tokens) = (review(call, None, phases), &call.context.conn.pool.tokens);
-    let reviewed = async {
-        loop {
-            let changed = tokens.reviewed.notified();
-            if records.iter().all(|record| !record.is_in_review() || record.user().is_some()) {
-                return;
-            }
-            changed.await;
-        }
-    };
-    let _ = timeout(NAME_WAIT, reviewed).await;
+    call.context.conn.pool.tokens.until_reviewed(&review(call, None, phases)).await;
 }
 
 /// Records what an answer shows of the request's token, and has the token reviewed if its name is due.
@@ -201,8 +191,8 @@ impl<P: Phases> Reviewer<P> {
         let initiator = Initiator::Proxy { backend: backend.clone(), kind: WorkKind::Request };
         let info = RequestInfo::new(&head.method, &head.uri, false);
         let context = RequestContext::with(conn.clone(), head.method.clone(), info, initiator, Span::none(), None);
-        let call =
-            Call::new(head, ReplayBody::new(InboundBody::Whole(Bytes::from_static(body.as_bytes())), 0), context);
+        let body = InboundBody::Whole(Bytes::from_static(body.as_bytes()));
+        let call = Call::new(head, ReplayBody::new(body, conn.routing().limits.replay_bytes), context);
         // A token with a space in it, as a WebSocket subprotocol can carry, would be another token in a header.
         let auth = AuthContext::of(&call).ok()?;
         auth.identity.token().filter(|token| token.hash == self.record.hash)?;

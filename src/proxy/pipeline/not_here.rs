@@ -1,7 +1,6 @@
 //! "Not here": answers by which an apiserver says that it has not acted, and that another may serve the request.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::header::{ACCEPT, AUTHORIZATION, RETRY_AFTER, USER_AGENT};
 use http::{HeaderValue, Response, StatusCode};
@@ -14,8 +13,8 @@ use crate::k8s::status::{
     MAX_NOT_HERE_BYTES, has_passed_flow_control, is_cold_cache_answer, is_shutdown_answer, is_unserved_answer,
 };
 use crate::upstream::Backend;
+use crate::upstream::timing::API_SERVICE_TIMEOUT;
 
-const API_SERVICE_TIMEOUT: Duration = Duration::from_secs(2);
 /// With its CA bundle and managed fields.
 const MAX_API_SERVICE_BYTES: usize = 64 << 10;
 

@@ -78,7 +78,8 @@ async fn wait_for_slot(
     ticket: &mut Option<Ticket>,
 ) -> Result<Option<InFlightGuard>, Refusal> {
     let (context, pool) = (&call.context, &call.context.conn.pool);
-    let mut may_prove = auth.identity.has_unproven_token();
+    // Without distress the wait is brief, and a name is not worth a longer one.
+    let mut may_prove = auth.identity.has_unproven_token() && pool.is_under_distress();
     let admission = loop {
         let (who, info) = (client(context), &context.info);
         let key = read_key(&who, info.verb, &call.head);

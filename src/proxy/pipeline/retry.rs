@@ -1,7 +1,6 @@
 //! The retry phase: what a request's attempts have shown so far, and whether another follows.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::StatusCode;
 use tokio::time::{Instant, timeout_at};
@@ -16,14 +15,13 @@ use crate::k8s::request::RequestInfo;
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::proxy::refusal::{FailedAttempt, Refusal};
 use crate::telemetry::metrics::Replay;
+use crate::upstream::timing::VERDICT_TIMEOUT;
 use crate::upstream::{Backend, PickHints, Pool, SearchKey, Tier, Unfit};
 
 /// For a request that a closing connection did not take. Each retry finds a newer connection.
 const MAX_NOT_TAKEN_RETRIES: usize = 8;
 /// For a read on a connection that stopped moving. What stopped one may have stopped the others, and the read cannot have.
 const MAX_STALLED_RETRIES: usize = 3;
-/// A certificate user's call waits this long, over all its attempts, for front-proxy checks, which usually take milliseconds.
-const VERDICT_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Attempts {
@@ -40,6 +38,7 @@ impl Attempts {
     pub(super) fn hints(&mut self, Call { context, .. }: &Call) -> &PickHints {
         let (conn, hints) = (&context.conn, &mut self.hints);
         hints.certified = context.has_certificate_user();
+        hints.failing = conn.pool.failing_for(|| context.shape());
         hints.min_version = context.min_version();
         hints.is_timed = context.is_timed();
         hints.preferred = match conn.binding().config.balance {

@@ -169,6 +169,10 @@ impl OpenStream {
         stream
     }
 
+    pub(crate) fn kind(&self) -> OpenKind {
+        self.kind
+    }
+
     pub(crate) fn add_bytes(&self, bytes: u64) {
         if bytes > 0 {
             self.account.record(|activity| activity.usage.bytes += bytes as f64);

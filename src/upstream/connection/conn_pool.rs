@@ -21,11 +21,7 @@ use crate::upstream::backend::{Backend, BackendId, BackendState};
 use crate::upstream::dial::{Dialer, reported};
 use crate::upstream::pool::Pool;
 use crate::upstream::settings::{Dialers, PoolSettings};
-
-/// An apiserver closes an idle connection after 90 s. Closing first means that no request meets that close.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a connection that serves one client, which may be gone.
-const PRIVATE_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::upstream::timing::{BACKEND_IDLE_TIMEOUT, PRIVATE_IDLE_TIMEOUT};
 
 thread_local! {
     static POOLS: RefCell<BTreeMap<ConnPoolId, Rc<ConnPool>>> = const { RefCell::new(BTreeMap::new()) };
@@ -156,12 +152,18 @@ pub(crate) async fn open(pool: &Arc<Pool>, backend: &Arc<Backend>, key: PoolKey)
     tokio::task::spawn_local(dial.in_current_span()).await.unwrap_or(Err(Failure::NotTaken))
 }
 
+/// Opens a connection in place of the idle HTTP/1.1 ones. What has stopped one of them may have stopped them all.
+pub(crate) async fn replace_idle(pool: &Arc<Pool>, backend: &Arc<Backend>, key: PoolKey) -> Result<Checkout, Failure> {
+    ConnPool::find(&pool.settings(), backend, key).http1.sweep(Duration::ZERO);
+    open(pool, backend, key).await
+}
+
 /// Lets go of idle connections, and of those to removed backends or with replaced certificates. Each closes when its
 /// last stream has ended.
 pub(crate) fn sweep() {
     POOLS.with_borrow_mut(|pools| {
         pools.retain(|id, pool| {
-            let idle_timeout = if id.owner.is_some() { PRIVATE_IDLE_TIMEOUT } else { IDLE_TIMEOUT };
+            let idle_timeout = if id.owner.is_some() { PRIVATE_IDLE_TIMEOUT } else { BACKEND_IDLE_TIMEOUT };
             pool.http1.sweep(idle_timeout);
             pool.http2.borrow_mut().retain(|connection| connection.is_worth_keeping(idle_timeout));
             pool.search_from.iter().for_each(|index| index.set(0));
@@ -253,6 +255,10 @@ impl Sharing {
 }
 
 impl Checkout {
+    pub(crate) fn is_http1(&self) -> bool {
+        matches!(self, Self::Http1(_))
+    }
+
     /// The request's URI is absolute, and it has no Host header.
     pub(crate) async fn send(mut self, request: Request<ReplayReader>) -> Result<Response<UpstreamBody>, Failure> {
         let (response, upload) = match &mut self {

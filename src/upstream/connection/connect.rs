@@ -3,7 +3,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::net::TcpStream;
 use tokio::time::sleep;
@@ -16,9 +15,7 @@ use crate::upstream::dial::{Dialer, reported};
 use crate::upstream::pool::Pool;
 use crate::upstream::settings::PoolSettings;
 use crate::upstream::tcp;
-
-/// How long a connection may take to open while the probes call its backend unreachable.
-const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::upstream::timing::UNREACHABLE_TIMEOUT;
 
 /// `client` and `local` are the ends of the client's connection, for pools that send a PROXY header.
 pub(crate) async fn passthrough(

@@ -47,7 +47,7 @@ impl Http1Conn {
             .max_buf_size(MAX_RESPONSE_HEAD)
             .handshake(TokioIo::new(stream))
             .await?;
-        let registration = backend.registry.register(StreamInfo::pooled(backend));
+        let registration = backend.registry.register(StreamInfo::pooled(backend.id));
         tokio::task::spawn_local(async move {
             let mut connection = pin!(connection.with_upgrades());
             // Errors reach the request that they concern.

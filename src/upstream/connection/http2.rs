@@ -22,6 +22,7 @@ use crate::net::{BatchedWriter, Task, UpstreamTls, spawn_task};
 use crate::upstream::backend::Backend;
 use crate::upstream::pool::Pool;
 use crate::upstream::stream::StreamInfo;
+use crate::upstream::timing::CANCELLED_SLOT_REST;
 
 pub(crate) const MAX_RESPONSE_HEAD: usize = (1 << 20) + (64 << 10);
 /// What one stalled reader can make us hold.
@@ -35,9 +36,6 @@ const MAX_STREAMS: usize = 250;
 const STREAMS_PER_RESERVED: usize = 50;
 /// Under this stream limit, a reserve would cost too many more connections.
 const MIN_STREAMS_FOR_RESERVE: usize = 8;
-/// A cancelled stream's handler runs on for a moment. Go's server counts it against the stream limit meanwhile: it
-/// queues later requests, and closes the connection when 400 wait (`scheduleHandler`). So the slot stays taken this long.
-const CANCELLED_SLOT_REST: Duration = Duration::from_secs(5);
 
 pub(crate) struct Http2Conn {
     sender: SendRequest<QueuedData>,
@@ -88,7 +86,7 @@ impl Http2Conn {
             pong = pings.ping(Ping::opaque()) => { pong?; }
             ended = &mut driver => return Err(ended.err().unwrap_or(Reason::CONNECT_ERROR.into())),
         }
-        let registration = backend.registry.register(StreamInfo::pooled(backend));
+        let registration = backend.registry.register(StreamInfo::pooled(backend.id));
         let (pool, backend) = (pool.clone(), backend.clone());
         let stall = Rc::<Stall>::default();
         let supervisor = stall.clone();

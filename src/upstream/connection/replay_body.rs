@@ -99,6 +99,10 @@ impl ReplayBody {
         })
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub(crate) fn was_cut(&self) -> bool {
         self.0.as_ref().is_some_and(|shared| matches!(shared.borrow().ending, Some(BodyEnd::Cut)))
     }

@@ -4,7 +4,6 @@
 
 use std::cell::Cell;
 use std::future::pending;
-use std::time::Duration;
 
 use h2::{Ping, PingPong};
 use tokio::sync::Notify;
@@ -13,14 +12,7 @@ use tokio::time::{Instant, sleep};
 use crate::failure::Failure;
 use crate::upstream::backend::{Backend, BackendState};
 use crate::upstream::pool::Pool;
-
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// Of silence, until it is pinged.
-const PING_AFTER: Duration = Duration::from_millis(1500);
-/// From the ping until it takes no new requests and its reads go elsewhere, which harms nobody if it wakes up.
-const RETIRE_AFTER: Duration = Duration::from_secs(2);
-/// From then until it is closed, which fails its writes and execs.
-const CLOSE_AFTER: Duration = Duration::from_secs(6);
+use crate::upstream::timing::{STALL_CHECK_INTERVAL, STALL_CLOSE_AFTER, STALL_PING_AFTER, STALL_RETIRE_AFTER};
 
 #[derive(Default)]
 pub(crate) struct Stall {
@@ -60,13 +52,13 @@ impl Stall {
     pub(super) async fn supervise(&self, mut pings: PingPong, backend: &Backend, has_read: impl Fn() -> bool) {
         let until_read = async || {
             while !has_read() {
-                sleep(CHECK_INTERVAL).await;
+                sleep(STALL_CHECK_INTERVAL).await;
             }
         };
         loop {
             let mut heard = Instant::now();
-            while heard.elapsed() < PING_AFTER {
-                sleep(CHECK_INTERVAL).await;
+            while heard.elapsed() < STALL_PING_AFTER {
+                sleep(STALL_CHECK_INTERVAL).await;
                 if has_read() {
                     heard = Instant::now();
                 }
@@ -94,24 +86,30 @@ impl Stall {
     }
 
     async fn give_up(&self, backend: &Backend) {
-        sleep(RETIRE_AFTER).await;
+        sleep(STALL_RETIRE_AFTER).await;
         until_proved_well(backend).await;
         let fix = "look for a firewall, NAT or load balancer on the way that loses connections";
         tracing::warn!(backend = %backend.address, fix, "a connection has stopped moving though its backend answers, and is retired");
         self.is_stalled.set(true);
         self.changed.notify_waiters();
-        sleep(CLOSE_AFTER).await;
+        sleep(STALL_CLOSE_AFTER).await;
         until_proved_well(backend).await;
     }
+}
+
+/// Returns when an HTTP/2 connection that had been silent since this call would be retired.
+pub(crate) async fn until_suspect(backend: &Backend) {
+    sleep(STALL_PING_AFTER + STALL_RETIRE_AFTER).await;
+    until_proved_well(backend).await;
 }
 
 /// By a probe that starts now. One that has just come back gets time, since TCP resends ever more rarely.
 async fn until_proved_well(backend: &Backend) {
     let before = backend.status().since;
-    let was_away = || backend.status().since != before && backend.status().since.elapsed() < CLOSE_AFTER;
+    let was_away = || backend.status().since != before && backend.status().since.elapsed() < STALL_CLOSE_AFTER;
     while backend.probed() != BackendState::Ready || !backend.answers_probe().await || was_away() {
-        sleep(CHECK_INTERVAL).await;
+        sleep(STALL_CHECK_INTERVAL).await;
     }
     // A backend that has just woken up answers the probe and the ping at the same moment.
-    sleep(CHECK_INTERVAL).await;
+    sleep(STALL_CHECK_INTERVAL).await;
 }

@@ -8,10 +8,11 @@ use http::header::ACCEPT;
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use tokio::time::{Instant, timeout};
 
-use super::{Problem, credential, endpoints, service_name};
+use super::{Problem, credential, endpoints};
 use crate::config::PoolConfig;
 use crate::upstream::backend::{Backend, BackendId, BackendState};
 use crate::upstream::dial::Dialer;
+use crate::upstream::membership::service_name;
 use crate::upstream::pool::Pool;
 use crate::upstream::session::{ProbeSession, ProbeTarget, WholeResponse};
 

@@ -21,12 +21,8 @@ use crate::upstream::dial::reported;
 use crate::upstream::sentinel::RestartSentinel;
 use crate::upstream::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse, stays_open};
 use crate::upstream::settings::PoolSettings;
+use crate::upstream::timing::{CHECK_STEP_TIMEOUT, SENTINEL_KEEP_ALIVE};
 use crate::upstream::trust::{ClientCas, Trust};
-
-/// For a connection, and for an answer that the verdict needs.
-pub(crate) const STEP_TIMEOUT: Duration = Duration::from_secs(5);
-/// An apiserver closes an idle connection after 90 s. The next check comes sooner, unless the apiserver is overloaded.
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(75);
 
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
@@ -212,16 +208,18 @@ impl Checker<'_> {
     }
 
     async fn must_ask(&self, request: Request<Full<Bytes>>) -> Result<Answered, Inconclusive> {
-        self.ask(request, STEP_TIMEOUT).await?.ok_or_else(|| format!("it gave no review, and no answer to {LIVEZ}"))
+        self.ask(request, CHECK_STEP_TIMEOUT)
+            .await?
+            .ok_or_else(|| format!("it gave no review, and no answer to {LIVEZ}"))
     }
 
     /// Asks on a new connection with the front-proxy certificate. `None` if that opens, but no answer comes in `limit`.
     async fn ask(&self, request: Request<Full<Bytes>>, limit: Duration) -> Result<Option<Answered>, Inconclusive> {
         let Self { settings, target, .. } = self;
         let dialer = &settings.dialers.front_proxy.as_ref().ok_or("the pool has no front_proxy")?.http1;
-        let stream = timeout(STEP_TIMEOUT, target.connect_tls(settings, dialer)).await;
+        let stream = timeout(CHECK_STEP_TIMEOUT, target.connect_tls(settings, dialer)).await;
         let stream =
-            stream.map_err(|_| format!("no connection in {STEP_TIMEOUT:?}"))?.map_err(|why| why.to_string())?;
+            stream.map_err(|_| format!("no connection in {CHECK_STEP_TIMEOUT:?}"))?.map_err(|why| why.to_string())?;
         let socket = stream.get_ref().0.stream().as_fd().try_clone_to_owned().map_err(|error| error.to_string())?;
         let mut session = ProbeSession::start(stream).await.map_err(|failure| failure.to_string())?;
         match timeout(limit, session.fetch(target, request)).await {
@@ -240,7 +238,7 @@ impl Checker<'_> {
         let ((mut session, socket), target) = (connection?, self.target.clone());
         let keep_alive = async move {
             loop {
-                sleep(KEEP_ALIVE_INTERVAL).await;
+                sleep(SENTINEL_KEEP_ALIVE).await;
                 if session.fetch(&target, get(LIVEZ, Some(&User::named(OWN_USER)))).await.is_err() {
                     return;
                 }

@@ -4,20 +4,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::check::{CheckResult, ConfigMapRead, Proof, STEP_TIMEOUT};
+use super::check::{CheckResult, ConfigMapRead, Proof};
 use crate::upstream::backend::FrontProxyVerdict;
+use crate::upstream::timing::{
+    CHECK_INTERVAL, CHECK_STEP_TIMEOUT, CONFIG_MAP_RETRY, MIN_CHECK_INTERVAL, RBAC_STARTUP, REFUSED_CHECK_INTERVAL,
+    URGENT_CHECK_INTERVAL, URGENT_CHECK_STEP_TIMEOUT,
+};
 
-pub(crate) const ROUTINE_INTERVAL: Duration = Duration::from_secs(60);
-/// The least time between two checks: while users wait for a verdict, and otherwise. Clients' 401s ask for checks too.
-pub(crate) const URGENT_INTERVAL: Duration = Duration::from_millis(50);
-const MIN_INTERVAL: Duration = Duration::from_secs(1);
-const REFUSED_INTERVAL: Duration = Duration::from_secs(2);
-/// The first wait before an unread ConfigMap is tried again. Each later wait is as long as all before it.
-const CONFIG_MAP_RETRY: Duration = Duration::from_millis(250);
-/// How long users wait for a starting apiserver to let us read its ConfigMap. It takes about a second.
-const RBAC_STARTUP: Duration = Duration::from_secs(2);
-/// For the review and for the ConfigMap while users wait, which they do for 3 s in all.
-const URGENT_STEP_TIMEOUT: Duration = Duration::from_secs(1);
 /// Checks without a verdict are usual for a moment while an apiserver starts.
 const INCONCLUSIVE_BEFORE_WARNING: u32 = 5;
 
@@ -66,11 +59,11 @@ pub(crate) struct Step {
 }
 
 pub(crate) fn min_interval(verdict: &FrontProxyVerdict) -> Duration {
-    if *verdict == FrontProxyVerdict::Pending { URGENT_INTERVAL } else { MIN_INTERVAL }
+    if *verdict == FrontProxyVerdict::Pending { URGENT_CHECK_INTERVAL } else { MIN_CHECK_INTERVAL }
 }
 
 pub(crate) fn optional_step_timeout(verdict: &FrontProxyVerdict) -> Duration {
-    if *verdict == FrontProxyVerdict::Pending { URGENT_STEP_TIMEOUT } else { STEP_TIMEOUT }
+    if *verdict == FrontProxyVerdict::Pending { URGENT_CHECK_STEP_TIMEOUT } else { CHECK_STEP_TIMEOUT }
 }
 
 impl Finding {
@@ -98,30 +91,30 @@ impl CheckSchedule {
         self.inconclusive = count(self.inconclusive, finding.is_none() && situation.keeps_users_out);
 
         let Some(finding) = finding else {
-            return Step { warn: self.inconclusive == INCONCLUSIVE_BEFORE_WARNING, ..wait(MIN_INTERVAL) };
+            return Step { warn: self.inconclusive == INCONCLUSIVE_BEFORE_WARNING, ..wait(MIN_CHECK_INTERVAL) };
         };
         // Once, a lost sentinel may be a restart in the middle of the check.
         if situation.is_outdated || self.without_sentinel == 1 {
-            return wait(URGENT_INTERVAL);
+            return wait(URGENT_CHECK_INTERVAL);
         }
         self.process.take_if(|process| process.epoch != situation.epoch);
         let fresh = CheckedProcess { epoch: situation.epoch, first_verdict: Instant::now(), ignores_groups: false };
         let process = self.process.get_or_insert(fresh);
         let Finding::Accepted { proves_groups, read_config_map, may_be_starting, .. } = finding else {
             process.ignores_groups |= matches!(finding, Finding::Refused { for_groups: true });
-            return apply(REFUSED_INTERVAL);
+            return apply(REFUSED_CHECK_INTERVAL);
         };
         if process.ignores_groups && !proves_groups && !read_config_map {
-            return wait(REFUSED_INTERVAL);
+            return wait(REFUSED_CHECK_INTERVAL);
         }
         process.ignores_groups = false;
         let age = process.first_verdict.elapsed();
         if read_config_map || situation.knows_trust {
-            apply(ROUTINE_INTERVAL)
+            apply(CHECK_INTERVAL)
         } else if may_be_starting && age < RBAC_STARTUP {
             wait(CONFIG_MAP_RETRY)
         } else {
-            apply(age.clamp(CONFIG_MAP_RETRY, ROUTINE_INTERVAL))
+            apply(age.clamp(CONFIG_MAP_RETRY, CHECK_INTERVAL))
         }
     }
 }
@@ -143,7 +136,7 @@ mod tests {
         let mut schedule = CheckSchedule::default();
         assert!(!schedule.next(accepted(true, true), Situation { is_outdated: true, ..NEW }).apply);
         let step = schedule.next(accepted(true, true), Situation { epoch: 1, ..NEW });
-        assert_eq!((step.apply, step.pause), (true, ROUTINE_INTERVAL));
+        assert_eq!((step.apply, step.pause), (true, CHECK_INTERVAL));
     }
 
     #[tokio::test(start_paused = true)]

@@ -14,15 +14,10 @@ use crate::config::{PoolKind, Scheme};
 use crate::upstream::backend::{Backend, BackendId, BackendState};
 use crate::upstream::pool::Pool;
 use crate::upstream::settings::PoolSettings;
-
-const THIN_INTERVAL: Duration = Duration::from_secs(10);
-/// With `health.timeout` and the delay before a cut, this frees a silent backend's clients within 6 s.
-pub(super) const PING_INTERVAL: Duration = Duration::from_millis(1800);
-/// How long a new connection waits for fresh probes. A healthy apiserver needs a few milliseconds.
-const REFRESH_TIMEOUT: Duration = Duration::from_millis(250);
+use crate::upstream::timing::{THIN_PROBE_INTERVAL, THIN_REFRESH_TIMEOUT};
 
 /// Whether this instance serves only its own host, in passthrough, and the file leaves the interval to us.
-pub(super) fn is_thinned(settings: &PoolSettings) -> bool {
+pub(crate) fn is_thinned(settings: &PoolSettings) -> bool {
     let (config, own) = (&settings.config, &settings.own_addresses);
     let is_local = own.iter().all(|address| address.ip().to_canonical().is_loopback());
     let is_usual = config.kind == PoolKind::Apiserver && config.health.scheme == Scheme::Https;
@@ -31,13 +26,14 @@ pub(super) fn is_thinned(settings: &PoolSettings) -> bool {
 
 /// A backend that is not ready is probed less often the longer that lasts. The jitter spreads the instances, which a
 /// restart of the backend has put in step.
-pub(super) fn thin_interval(usual: Duration, state: BackendState, lasted: Duration) -> Duration {
-    let interval = if state == BackendState::Ready { THIN_INTERVAL } else { (lasted / 2).min(THIN_INTERVAL) };
+pub(crate) fn thin_interval(usual: Duration, state: BackendState, lasted: Duration) -> Duration {
+    let interval =
+        if state == BackendState::Ready { THIN_PROBE_INTERVAL } else { (lasted / 2).min(THIN_PROBE_INTERVAL) };
     interval.max(usual).mul_f64(0.8 + 0.4 * fastrand::f64())
 }
 
 /// A silent backend's connections are cut only while another is ready, and that must not rest on an old probe.
-pub(super) fn probe_others(pool: &Pool, changed: &Backend) {
+pub(crate) fn probe_others(pool: &Pool, changed: &Backend) {
     let is_lost = changed.probed() == BackendState::Unreachable;
     for other in pool.backends().iter().filter(|other| other.id != changed.id) {
         if is_lost != (other.probed() == BackendState::Unreachable) && (is_lost || changed.is_in_service()) {
@@ -61,7 +57,7 @@ impl Pool {
         let answers = stale.iter().map(async |backend: &Arc<Backend>| {
             let _ = backend.probes_finished.subscribe().wait_for(|_| !is_stale(backend)).await;
         });
-        let _ = timeout(REFRESH_TIMEOUT, join_all(answers)).await;
+        let _ = timeout(THIN_REFRESH_TIMEOUT, join_all(answers)).await;
         stale.iter().filter(|backend| is_stale(backend) && backend.is_in_service()).map(|backend| backend.id).collect()
     }
 }

@@ -3,7 +3,6 @@
 use std::future::pending;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
 use http::header::AUTHORIZATION;
@@ -21,13 +20,7 @@ use crate::net::descriptors;
 use crate::upstream::dial::{self, Dialer};
 use crate::upstream::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse, stays_open};
 use crate::upstream::settings::PoolSettings;
-
-/// A backend that shows signs of life gets this long to answer before it counts as unready.
-const SLOW_ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
-/// For the answer to an abandoned probe, once a later one has been answered.
-const LATE_ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
-/// Between tries of the other identity, while both are refused.
-const IDENTITY_RETRY: Duration = Duration::from_secs(10);
+use crate::upstream::timing::{LATE_PROBE_TIMEOUT, PROBE_IDENTITY_RETRY, SLOW_PROBE_TIMEOUT};
 
 /// A request that is on its way. It gives its connection back with the answer.
 type Exchange = LocalBoxFuture<'static, hyper::Result<(ProbeSession, WholeResponse)>>;
@@ -75,7 +68,7 @@ impl Prober {
 
     pub(crate) async fn probe(&mut self) -> ProbeResult {
         let (settings, target) = (self.settings.clone(), self.target.clone());
-        let (limit, slow_limit) = (settings.probe_timeout, SLOW_ANSWER_TIMEOUT.max(settings.probe_timeout));
+        let (limit, slow_limit) = (settings.probe_timeout, SLOW_PROBE_TIMEOUT.max(settings.probe_timeout));
         let mut pinger = std::mem::take(&mut self.pinger);
         self.in_handshake = false;
         let mut result = tokio::select! {
@@ -96,7 +89,7 @@ impl Prober {
         if result.observation.is_answer()
             && let Some(abandoned) = self.outstanding.take()
         {
-            let late = timeout(LATE_ANSWER_TIMEOUT, abandoned).await;
+            let late = timeout(LATE_PROBE_TIMEOUT, abandoned).await;
             result.is_same_process = matches!(late, Ok(Ok((session, _))) if !session.is_closed());
         }
         // Another port may belong to another process.
@@ -193,7 +186,7 @@ impl Prober {
 
     /// After a refusal: as a user where we were anonymous, and the other way round. It stays with the one that works.
     async fn ask_as_other_identity(&mut self) -> Option<WholeResponse> {
-        let has_just_failed = self.other_identity_failed.is_some_and(|when| when.elapsed() < IDENTITY_RETRY);
+        let has_just_failed = self.other_identity_failed.is_some_and(|when| when.elapsed() < PROBE_IDENTITY_RETRY);
         if has_just_failed || self.user_dialer().is_none() {
             return None;
         }

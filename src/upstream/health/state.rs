@@ -1,20 +1,12 @@
 //! A backend's health as a state machine: what each probe's result means, given those before it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::failure::Handshake;
 use crate::upstream::backend::BackendState;
-
-/// A starting apiserver refuses a probe without a credential just as it will when it is ready, and forbids all else
-/// until it has read its RBAC rules. Clients do not retry a 403, so after an outage it gets this long.
-const RBAC_STARTUP: Duration = Duration::from_secs(10);
-/// An apiserver opens its port long before it answers a handshake. So a stalled handshake is reported only after this
-/// long: where we saw the port open, and where we have not seen the backend before.
-const STARTUP: Duration = Duration::from_secs(60);
-const FIRST_SIGHT: Duration = Duration::from_secs(10);
+use crate::upstream::timing::{FIRST_HANDSHAKE_GRACE, HANDSHAKE_GRACE, REFUSED_PROBE_GRACE};
 
 /// What one probe saw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +119,7 @@ impl HealthTracker {
         let before = self.state;
         self.state = observation.state().unwrap_or(before);
         match observation {
-            Observation::Unauthorised if self.last_down.is_some_and(|down| down.elapsed() < RBAC_STARTUP) => {
+            Observation::Unauthorised if self.last_down.is_some_and(|down| down.elapsed() < REFUSED_PROBE_GRACE) => {
                 self.state = BackendState::Unready;
                 reason += ", as it does while it starts";
             }
@@ -175,8 +167,8 @@ impl HealthTracker {
 
     fn may_be_opening_up(&self) -> bool {
         match self.last_closed {
-            Some(closed) => closed.elapsed() < STARTUP,
-            None => !self.has_answered && self.first_probe.elapsed() < FIRST_SIGHT,
+            Some(closed) => closed.elapsed() < HANDSHAKE_GRACE,
+            None => !self.has_answered && self.first_probe.elapsed() < FIRST_HANDSHAKE_GRACE,
         }
     }
 }
@@ -241,9 +233,9 @@ mod tests {
     async fn a_refused_probe_means_unready_for_a_while_after_an_outage_and_then_warns_once() {
         let mut health = ready();
         health.observe(saw(Observation::PortClosed));
-        advance(RBAC_STARTUP / 2).await;
+        advance(REFUSED_PROBE_GRACE / 2).await;
         assert_eq!(health.observe(saw(Observation::Unauthorised)).state, BackendState::Unready);
-        advance(RBAC_STARTUP / 2).await;
+        advance(REFUSED_PROBE_GRACE / 2).await;
         let update = health.observe(again(Observation::Unauthorised));
         assert_eq!((update.state, update.warn_unauthorised), (BackendState::Ready, true));
         assert!(!health.observe(again(Observation::Unauthorised)).warn_unauthorised);
@@ -254,7 +246,7 @@ mod tests {
         assert!(ready().observe(stalled_handshake()).failed_handshake.is_some());
         let mut restarting = ready();
         restarting.observe(saw(Observation::PortClosed));
-        for (mut health, allowed) in [(HealthTracker::new(), FIRST_SIGHT), (restarting, STARTUP)] {
+        for (mut health, allowed) in [(HealthTracker::new(), FIRST_HANDSHAKE_GRACE), (restarting, HANDSHAKE_GRACE)] {
             let update = health.observe(stalled_handshake());
             assert!(update.failed_handshake.is_none() && update.reason.contains("starts"));
             advance(allowed).await;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::RECONCILE_INTERVAL;
 use crate::k8s::version::MinorVersion;
 use crate::upstream::backend::{Backend, BackendId, BackendStatus};
 use crate::upstream::stream::{Mobility, RegisteredStream, StreamCommand, Topic};
+use crate::upstream::timing::RECONCILE_INTERVAL;
 
 /// How long after a return watches are rebalanced.
 const WINDOW: Duration = Duration::from_secs(180);

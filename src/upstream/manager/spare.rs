@@ -9,6 +9,7 @@ use crate::upstream::outlier::{OutlierChange, OutlierDetector};
 use crate::upstream::pool::Pool;
 
 pub(super) fn tick(detector: &mut OutlierDetector, pool: &Pool, backends: &[(BackendStatus, Arc<Backend>)]) {
+    pool.tick_failures();
     let serving = pool.serving();
     let mut readings = Vec::new();
     for (status, backend) in backends {

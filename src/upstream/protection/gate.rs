@@ -217,6 +217,11 @@ impl Gate {
         }
     }
 
+    /// Whether distress has cut some backend's limit, so that a wait can be long.
+    pub(crate) fn has_been_cut(&self) -> bool {
+        self.limiters.values().any(|limiter| limiter.bic.has_been_cut())
+    }
+
     pub(crate) fn queued(&self) -> usize {
         self.waiters.len()
     }

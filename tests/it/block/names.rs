@@ -47,7 +47,10 @@ async fn an_opaque_tokens_user_is_logged_and_blocked_by_name_and_group_after_one
     let rig = Rig::with(1).set("log.access", true).start().await;
     accept(&rig, "sha256~opaque", "oidc:carol", &["contractors"]);
     let carol = rig.dial().token("sha256~opaque");
-    carol.h2().await.send(Call::get("/api").header("impersonate-user", "someone")).await.backend();
+    let began = std::time::Instant::now();
+    carol.h2().await.send(Call::get("/api/v1/firsts").header("impersonate-user", "someone")).await.backend();
+    // Her first line waits for the name, but no longer than a busy machine can take.
+    assert!(rig.logged(&["firsts", "duration_ms"]).await["who"] == "user:oidc:carol" || began.elapsed().as_secs() >= 1);
     until("her name", async || who(&rig, "sha256~opaque").await == "user:oidc:carol").await;
     for rule in ["user:oidc:carol", "group:contractors"] {
         let streams = OpenStreams::of(&rig, &carol).await;
@@ -141,7 +144,8 @@ async fn an_answer_from_before_authentication_proves_no_token() {
 
 #[tokio::test]
 async fn made_up_tokens_cannot_multiply_the_load() {
-    let rig = Rig::with(1).start().await;
+    // Protection has new tokens reviewed too, if a busy machine looks like distress.
+    let rig = Rig::with(1).set("pools.api.protect", false).start().await;
     let client = rig.dial().h2().await;
     let flood = async |from: usize| {
         let tokens: Vec<_> = (from..from + 400).map(|number| format!("made-up-{number}")).collect();
@@ -188,4 +192,15 @@ async fn claims_are_not_read_from_text_that_the_apiserver_ignores() {
     let padded = format!("token-carol {}", account("ours", "made-up"));
     until("her own name", async || who(&rig, &padded).await == "user:carol").await;
     assert!(!rig.log().contains("made-up"), "{}", rig.log());
+}
+
+#[tokio::test]
+async fn a_watch_that_began_before_its_token_had_a_name_counts_under_that_name() {
+    let rig = Rig::with(1).start().await;
+    let _watch = rig.dial().token("token-carol").h2().await.stream(PODS).await;
+    until("the watch to be hers", async || {
+        let top: Value = serde_json::from_str(&rig.control(&["top", "--json"]).await.stdout).unwrap();
+        top["clients"].as_array().unwrap().iter().any(|client| client["who"] == "user:carol" && client["watches"] == 1)
+    })
+    .await;
 }

@@ -96,11 +96,12 @@ async fn readiness_can_be_asked_for_one_pool() {
 }
 
 #[tokio::test]
-async fn a_block_can_name_a_pool() {
+async fn a_block_can_name_a_pool_and_access_lines_have_it() {
     let rig = two_clusters().await;
     assert!(rig.control(&["block", "user:eve", "--pool", "none"]).await.says("the pools are: api, other"));
     rig.control(&["block", "user:eve", "--pool", "other"]).await.success();
     assert_eq!(eves_statuses(&rig).await, [200, 403]);
+    assert_eq!(rig.logged(&[r#""message":"access""#, r#""status":403"#]).await["pool"], "other");
     rig.reload().await.success();
     let new = rig.control(&["handover"]).await.success().stdout;
     until("the successor's log", async || new.contains(&rig.pid().to_string())).await;
