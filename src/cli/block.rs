@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Exit;
 use super::instances::{Outcome, ProcessArgs};
 use crate::server::access::Enforcement;
-use crate::server::control::ControlRequest;
+use crate::server::control::{BlockRequest, ControlRequest, UnblockRequest};
 use crate::who::{InvalidWho, Who};
 
 const MAX_DURATION: Duration = Duration::from_hours(365 * 24);
@@ -40,7 +40,8 @@ pub(crate) struct BlockArgs {
 
 pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Result<(), Exit> {
     let (who, pool, until) = (client.who()?, &client.pool, duration.map(|duration| SystemTime::now() + duration));
-    let request = ControlRequest::Block { who: who.clone(), pool: pool.clone(), until, force: *force };
+    let command = if pool.is_some() { ControlRequest::PoolBlock } else { ControlRequest::Block };
+    let request = command(BlockRequest { who: who.clone(), pool: pool.clone(), until, force: *force });
     let until = until.map(|until| humantime::format_rfc3339_seconds(until).to_string());
     let line = format!("block = [{}]", toml::Value::from(who.to_string()));
     client.target.operate(|instance| {
@@ -72,8 +73,9 @@ pub(crate) fn block(BlockArgs { client, duration, force }: &BlockArgs) -> Result
 
 pub(crate) fn unblock(client: &UnblockArgs) -> Result<(), Exit> {
     let (who, pool, scope) = (client.who()?, &client.pool, client.scope());
+    let command = if pool.is_some() { ControlRequest::PoolUnblock } else { ControlRequest::Unblock };
+    let request = command(UnblockRequest { who: who.clone(), pool: pool.clone() });
     client.target.operate(|instance| {
-        let request = ControlRequest::Unblock { who: who.clone(), pool: pool.clone() };
         let Enforcement { mut warnings, changed, save_error, .. } = instance.call(&request)?;
         warnings.extend(save_error);
         let text = match changed {

@@ -65,8 +65,15 @@ pub(crate) struct PassthroughClient {
 /// A job for each worker, and where its count goes.
 struct Review {
     /// With this, nothing ends: the nodes' requests that these rules would end are counted.
-    trial: Option<Arc<BlockList>>,
+    trial: Option<Arc<Trial>>,
     count: oneshot::Sender<usize>,
+}
+
+/// Rules that are not in force yet.
+struct Trial {
+    list: BlockList,
+    /// Absent where they would hold for every pool.
+    pool: Option<Arc<str>>,
 }
 
 pub(crate) fn rules_in_force() -> Arc<AccessRules> {
@@ -102,12 +109,12 @@ pub(crate) fn review_for_new_name() {
     drop(review_permits());
 }
 
-/// How many open requests of nodes a list would end.
-pub(crate) fn count_node_requests_hit(list: BlockList) -> impl Future<Output = usize> {
-    review_on_each_worker(Some(Arc::new(list)))
+/// How many open requests of nodes a list would end, in one pool or in all.
+pub(crate) fn count_node_requests_hit(list: BlockList, pool: Option<Arc<str>>) -> impl Future<Output = usize> {
+    review_on_each_worker(Some(Arc::new(Trial { list, pool })))
 }
 
-fn review_on_each_worker(trial: Option<Arc<BlockList>>) -> impl Future<Output = usize> {
+fn review_on_each_worker(trial: Option<Arc<Trial>>) -> impl Future<Output = usize> {
     let ask = |reviewer: &mpsc::UnboundedSender<Review>| {
         let (count, answer) = oneshot::channel();
         let _ = reviewer.send(Review { trial: trial.clone(), count });
@@ -135,13 +142,14 @@ pub(crate) fn reviewer() -> impl Future<Output = ()> {
 }
 
 /// `Some` if the permit counts in this review.
-fn review(key: usize, trial: Option<&BlockList>) -> Option<()> {
+fn review(key: usize, trial: Option<&Trial>) -> Option<()> {
     let holder = PERMITS.with_borrow(|permits| {
         permits.get(key).filter(|state| state.withdrawn.is_none()).map(|state| state.holder.clone())
     })?;
-    if let Some(list) = trial {
+    if let Some(Trial { list, pool }) = trial {
+        let is_in_pool = pool.as_ref().is_none_or(|pool| pool == holder.connection().2);
         let is_node = holder.user().is_some_and(|user| user.is_in(NODES));
-        return (is_node && list.find(&holder.claimant(), SystemTime::now()).is_some()).then_some(());
+        return (is_in_pool && is_node && list.find(&holder.claimant(), SystemTime::now()).is_some()).then_some(());
     }
     let denial = holder.judge().err()?;
     holder.report(&denial, DenialEffect::Ended);

@@ -152,7 +152,7 @@ impl Blocks {
             }
             // A rule by name or certificate that hits a node is aimed at that node.
             if matches!(who, Who::Address(_) | Who::Agent(_) | Who::Group(_))
-                && let open @ 1.. = proxy::count_node_requests_hit(vec![rule.clone()].into()).await
+                && let open @ 1.. = proxy::count_node_requests_hit(vec![rule.clone()].into(), pool.clone()).await
             {
                 return Err(format!("{who} would shut out nodes: it matches {open} of their open requests\n{fix}"));
             }

@@ -9,7 +9,7 @@ use tokio::sync::MutexGuard;
 use tokio::time::timeout;
 
 use super::access::Enforcement;
-use super::control::{BackendUsage, ControlConn, ControlRequest, LINE_TIMEOUT};
+use super::control::{BackendUsage, BlockRequest, ControlConn, ControlRequest, LINE_TIMEOUT};
 use super::enforce::enforce;
 use super::process::Process;
 use super::status::StatusReport;
@@ -62,7 +62,8 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
             let warnings = Vec::from_iter(process.save_state(true).await.err());
             json!(BackendUsage { warnings, ..usage?? })
         }
-        ControlRequest::Block { who, pool, until, force } => {
+        ControlRequest::Block(block) | ControlRequest::PoolBlock(block) => {
+            let BlockRequest { who, pool, until, force } = block;
             let changing = begin_change(process).await?;
             let change = process
                 .blocks
@@ -70,9 +71,9 @@ async fn answer(process: &Rc<Process>, request: ControlRequest) -> Result<Value,
                 .await?;
             json!(enforce_and_save(process, change, changing).await)
         }
-        ControlRequest::Unblock { who, pool } => {
+        ControlRequest::Unblock(unblock) | ControlRequest::PoolUnblock(unblock) => {
             let changing = begin_change(process).await?;
-            let change = process.blocks.unblock(&process.config(), &who, pool)?;
+            let change = process.blocks.unblock(&process.config(), &unblock.who, unblock.pool)?;
             json!(enforce_and_save(process, change, changing).await)
         }
         ControlRequest::Streams { backend } => json!(streams::list(process, backend).await?),

@@ -47,17 +47,13 @@ pub(crate) enum ControlRequest {
         #[serde(default)]
         force: bool,
     },
-    /// Answered with an `Enforcement`, as are the next two.
-    Block {
-        who: Who,
-        pool: Option<Arc<str>>,
-        until: Option<SystemTime>,
-        force: bool,
-    },
-    Unblock {
-        who: Who,
-        pool: Option<Arc<str>>,
-    },
+    /// Answered with an `Enforcement`, as are the other blocks and unblocks, and `Rules`.
+    Block(BlockRequest),
+    /// A block for one pool. A version that does not know of those must refuse it, and not apply it to every pool.
+    PoolBlock(BlockRequest),
+    Unblock(UnblockRequest),
+    /// An unblock for one pool, which such a version must refuse too.
+    PoolUnblock(UnblockRequest),
     /// Answered with a `StreamList`, of one backend's streams if that is given as `[POOL/]ADDRESS`.
     Streams {
         backend: Option<String>,
@@ -70,6 +66,20 @@ pub(crate) enum ControlRequest {
     Rules {
         rules: Arc<AccessRules>,
     },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct BlockRequest {
+    pub who: Who,
+    pub pool: Option<Arc<str>>,
+    pub until: Option<SystemTime>,
+    pub force: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct UnblockRequest {
+    pub who: Who,
+    pub pool: Option<Arc<str>>,
 }
 
 /// What is still open on a backend.

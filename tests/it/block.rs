@@ -257,6 +257,20 @@ async fn rules_hold_through_the_release_and_reach_the_streams_of_both_versions()
 }
 
 #[tokio::test]
+#[ignore = "needs a build of the release: run tests/released/run"]
+async fn the_released_process_refuses_a_rule_for_one_pool_and_never_takes_it_for_all() {
+    let release = std::path::absolute(std::env::var_os("APILB_RELEASED").expect("APILB_RELEASED")).unwrap();
+    let rig = Rig::with(1).start().await;
+    block(&rig, "user:eve").await;
+    rig.control(&["handover", "--binary", release.to_str().unwrap()]).await.success();
+    for (command, name, status) in [("block", "alice", 200), ("unblock", "eve", 403)] {
+        let outcome = rig.control(&[command, &format!("user:{name}"), "--pool", "api"]).await;
+        assert!(outcome.code == Some(1) && outcome.says("does not know this request"), "{outcome:?}");
+        assert_eq!(status_for(&user(&rig, name)).await, status);
+    }
+}
+
+#[tokio::test]
 async fn a_moved_watch_still_ends() {
     let rig = Rig::with(2).start().await;
     let (mut watch, home) = rig.watch(&user(&rig, "mallory").h2().await, PODS).await;

@@ -112,6 +112,16 @@ async fn a_block_can_name_a_pool_and_access_lines_have_it() {
 }
 
 #[tokio::test]
+async fn a_pools_block_needs_force_only_for_the_nodes_of_that_pool() {
+    let rig = two_clusters().await;
+    let node = rig.dial().cert(&Spec::user("system:node:a").group("system:nodes").issue());
+    let _watch = node.h2().await.stream(PODS).await;
+    let refused = rig.control(&["block", "address:127.0.0.0/8", "--pool", "api"]).await;
+    assert!(refused.code == Some(1) && refused.says("would shut out nodes"), "{refused:#?}");
+    rig.control(&["block", "address:127.0.0.0/8", "--pool", "other"]).await.success();
+}
+
+#[tokio::test]
 async fn a_pools_block_sets_aside_the_files_exception_and_leaves_the_files_rule_when_it_ends() {
     let rule = json!([{"who": "user:eve", "unless_from": ["127.0.0.9"]}]);
     let rig = Rig::with(1).set("pools.api.block", rule).start().await;
