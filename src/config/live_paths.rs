@@ -13,6 +13,10 @@ impl LivePaths {
         Self(paths.iter().filter_map(Value::url_path).map(|path| path.path().to_owned()).collect())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn contains(&self, path: &str) -> bool {
         self.0.iter().any(|live| live.strip_suffix('*').map_or(live == path, |prefix| path.starts_with(prefix)))
     }

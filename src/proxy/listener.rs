@@ -21,13 +21,21 @@ pub(crate) struct ListenerState {
     routing: ArcSwap<Routing>,
     revision: AtomicU64,
     closed: AtomicBool,
+    /// Cleared when the process begins to stop, which fails the `live_paths` while the port serves on.
+    pub is_live: AtomicBool,
     /// Terminated connections. The only command is "look again".
     clients: Registry<(), ()>,
 }
 
 impl ListenerState {
     pub(crate) fn new(routing: Arc<Routing>) -> Self {
-        Self { routing: ArcSwap::new(routing), revision: 0.into(), closed: false.into(), clients: Registry::default() }
+        Self {
+            routing: ArcSwap::new(routing),
+            revision: 0.into(),
+            closed: false.into(),
+            is_live: true.into(),
+            clients: Registry::default(),
+        }
     }
 
     pub(crate) fn reroute(&self, routing: Arc<Routing>) {

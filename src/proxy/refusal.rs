@@ -29,7 +29,9 @@ pub(crate) type FailedAttempt = (SocketAddr, Failure);
 /// Why a request gets apilb's own answer, and not a backend's.
 pub(crate) enum Refusal {
     /// It is a health check, at one of the listener's `live_paths`. This alone is no error.
-    LivePath,
+    LivePath {
+        is_live: bool,
+    },
     BadRequest(&'static str),
     /// A part of HTTP that an apiserver refuses too, with this code.
     Unsupported(StatusCode, &'static str),
@@ -79,6 +81,7 @@ impl Refusal {
             _ => counter.into_iter().for_each(OwnError::count),
         }
         if code.is_server_error()
+            && !matches!(self, Self::LivePath { .. })
             && let Some(count) = WARNINGS.due()
         {
             tracing::warn!(%client, status = code.as_u16(), count, "{message}");
@@ -91,7 +94,7 @@ impl Refusal {
         // Spread out, so that the clients of a flood do not come back together.
         let seconds = if let Self::Overloaded(_) = self { fastrand::u32(2..=10) } else { 1 };
         let (content_type, body) = match self {
-            Self::LivePath => ("text/plain; charset=utf-8", message.into()),
+            Self::LivePath { .. } => ("text/plain; charset=utf-8", message.into()),
             _ => ("application/json", status::failure(code, &message, retry.then_some(seconds))),
         };
         let mut response = Response::new(Bytes::new());
@@ -124,12 +127,12 @@ impl Refusal {
             message,
         };
         match self {
-            Self::LivePath => Description {
-                code: StatusCode::OK,
+            Self::LivePath { is_live } => Description {
+                code: if *is_live { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
                 retry: false,
                 counter: None,
                 end: End::Complete,
-                message: "ok\n".into(),
+                message: if *is_live { "ok\n" } else { "shutting down\n" }.into(),
             },
             Self::BadRequest(why) => refused(StatusCode::BAD_REQUEST, OwnError::BadRequest, why),
             Self::Unsupported(code, why) => refused(*code, OwnError::BadRequest, why),

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal as SignalNumber, kill_process};
@@ -101,6 +102,9 @@ async fn quit_on_signal(process: Rc<Process>, mut quit: Signal) {
 /// Fails the health checks, and keeps the ports open until the work from before has ended or had its time.
 async fn serve_on(process: &Process, is_sigterm: bool) {
     let was_serving = process.phase.replace(ProcessPhase::Stopping) == ProcessPhase::Serving;
+    for (_, listener) in process.ports.borrow().iter().filter_map(|port| port.listener.as_ref()) {
+        listener.is_live.store(false, SeqCst);
+    }
     // Watches are left out, since they never end by themselves.
     const STREAMS: [WorkKind; 3] = [WorkKind::Stream, WorkKind::Tunnel, WorkKind::Connection];
     STREAMS.into_iter().for_each(WorkKind::cut_off);
@@ -112,7 +116,8 @@ async fn serve_on(process: &Process, is_sigterm: bool) {
     let (config, connections) = (process.config(), process.workers.connections());
     let deadline = config.timeouts.shutdown;
     tracing::info!(connections, ?deadline, "stopping; a second signal ends the open streams now");
-    if was_serving && is_sigterm && !config.admin.is_empty() {
+    let is_checked = !config.admin.is_empty() || config.listeners.iter().any(|each| !each.live_paths.is_empty());
+    if was_serving && is_sigterm && is_checked {
         sleep(config.timeouts.shutdown_delay).await;
     }
     let has_ended = |kind| {

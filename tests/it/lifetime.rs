@@ -59,6 +59,20 @@ async fn sigterm_fails_each_health_check_at_once_and_keeps_serving_for_the_delay
 }
 
 #[tokio::test]
+async fn sigterm_fails_a_live_path_on_the_apis_own_port_and_keeps_serving_for_the_delay() {
+    let plan = Rig::with(1).set("timeouts.shutdown_delay", "1m").set("listeners.api.live_paths", ["/lb-health"]);
+    let mut rig = plan.start().await;
+    let client = rig.client().await;
+    rig.settings.set("admin", json!(null));
+    rig.reload().await.success();
+    assert_eq!(client.get("/lb-health").await.status, 200);
+    rig.signal(Signal::TERM);
+    until("the live path to fail", async || client.get("/lb-health").await.status == 503).await;
+    pause(500).await;
+    rig.client().await.get("/api").await.backend();
+}
+
+#[tokio::test]
 async fn a_stop_serves_on_until_the_streams_from_before_it_have_ended_and_waits_for_no_other() {
     for (signal, plan) in [(Signal::TERM, Rig::with(1)), (Signal::INT, Rig::with(1).passthrough())] {
         let rig = plan.set("timeouts.shutdown_delay", "0s").set("timeouts.shutdown", "10m").start().await;
