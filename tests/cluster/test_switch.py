@@ -1,4 +1,7 @@
-"""From real nginx and HAProxy to apilb and back, as docs/import.md says: no kubectl fails, and open execs finish."""
+"""From real nginx and HAProxy to apilb and back, as docs/import.md says.
+
+Open execs finish. No kubectl fails, given that page's nft rule: without it, one that meets the closed port is refused.
+"""
 
 import signal
 import threading
