@@ -47,7 +47,7 @@ pub struct Config {
     /// `None` for one per core.
     pub workers: Option<usize>,
     pub control_socket: Option<PathBuf>,
-    /// Where drains and blocks outlive a restart.
+    /// Where drains, blocks and discovered addresses outlive a restart.
     pub state_dir: Option<PathBuf>,
     /// `[admin]` and `[health_port]`, where the file has them.
     pub admin: Vec<AdminPort>,

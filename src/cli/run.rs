@@ -52,10 +52,7 @@ pub(crate) fn run(args: RunArgs) -> Exit {
     };
     let format = args.log_format.unwrap_or(config.log.format);
     log::init(format, config.log.level);
-    // systemd sets it, with a colon between the folders where a unit has several.
-    let default_state_dir = std::env::var_os("STATE_DIRECTORY")
-        .and_then(|list| std::env::split_paths(&list).find(|folder| folder.is_absolute()));
-    let options = StartOptions { binary: own_binary(), wait_for_port: args.wait_for_port, default_state_dir };
+    let options = StartOptions { binary: own_binary(), wait_for_port: args.wait_for_port };
     match Server::start_with(config, predecessor, options).map(Server::wait) {
         Ok(Ending::Quit) if std::env::var_os("NOTIFY_SOCKET").is_some() => return Exit::Quit,
         Ok(_) => return Exit::Success,

@@ -44,14 +44,16 @@ fn top_level(document: &Document, root: &Value<'_>) -> Option<Config> {
     let top = Table::open(root)?;
     let workers = top.get("workers").and_then(|value| value.integer(1..=1024));
     let control_socket = top.get("control_socket").and_then(control_socket);
-    let state_dir = top.get("state_dir").and_then(Value::path);
+    let state_dir = top.get("state_dir").and_then(Value::path).or_else(systemd_state_dir);
     let mut claimed = ClaimedAddresses::default();
     let admin = admin_ports(&top, &mut claimed);
     let log = Log::read(&top.optional_table("log"));
     let limits = Limits::read(&top.optional_table("limits"));
     let timeouts = Timeouts::read(&top.optional_table("timeouts"));
-    let mut pools: Vec<PoolEntry<'_>> =
-        named(&top, "pools", "backends").iter().map(|entry| read_pool::pool(entry.name, &entry.value)).collect();
+    let mut pools: Vec<PoolEntry<'_>> = named(&top, "pools", "backends")
+        .iter()
+        .map(|entry| read_pool::pool(entry.name, &entry.value, state_dir.as_deref()))
+        .collect();
     let listeners: Vec<Option<Listener>> = named(&top, "listeners", "address")
         .iter()
         .map(|entry| read_listener::listener(entry.name, &entry.value, &mut pools, &mut claimed))
@@ -74,6 +76,11 @@ fn top_level(document: &Document, root: &Value<'_>) -> Option<Config> {
         source: document.text.clone(),
         warnings: document.take_warnings(),
     })
+}
+
+/// The folder of a unit's `StateDirectory=`. Where it has several, systemd puts colons between them.
+fn systemd_state_dir() -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("STATE_DIRECTORY")?).find(|folder| folder.is_absolute())
 }
 
 /// The tables under `pools` or `listeners`, of which there must be at least one.

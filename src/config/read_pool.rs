@@ -1,6 +1,7 @@
 //! Reads one table under `pools`.
 
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -64,11 +65,12 @@ impl PoolEntry<'_> {
     }
 }
 
-pub(crate) fn pool<'a>(name: &'a str, value: &Value<'a>) -> PoolEntry<'a> {
-    PoolEntry { name, read: Table::open(value).map(|table| read(name, table)) }
+pub(crate) fn pool<'a>(name: &'a str, value: &Value<'a>, state_dir: Option<&Path>) -> PoolEntry<'a> {
+    PoolEntry { name, read: Table::open(value).map(|table| read(name, table, state_dir)) }
 }
 
-fn read<'a>(name: &str, table: Table<'a>) -> ParsedPool<'a> {
+fn read<'a>(name: &str, table: Table<'a>, state_dir: Option<&Path>) -> ParsedPool<'a> {
+    let state_file = state_dir.map(|folder| folder.join(format!("discovered-{name}.json")));
     let kinds = [("apiserver", PoolKind::Apiserver), ("tcp", PoolKind::Tcp)];
     let balances = [("request", Balance::Request), ("connection", Balance::Connection)];
     let versions = [("v1", ProxyVersion::V1), ("v2", ProxyVersion::V2)];
@@ -80,7 +82,7 @@ fn read<'a>(name: &str, table: Table<'a>) -> ParsedPool<'a> {
         name: name.into(),
         kind,
         backends,
-        discover: table.get("discover").and_then(|value| discover(value, &table)),
+        discover: table.get("discover").and_then(|value| discover(value, &table, state_file)),
         ca: table.get("ca").and_then(Value::roots),
         insecure_skip_verify: table.get("insecure_skip_verify").and_then(Value::boolean).unwrap_or(false),
         server_name: server_name.map(|host| host.server_name()),
@@ -182,24 +184,24 @@ fn backends<'a>(pool: &Table<'a>, kind: PoolKind) -> Vec<(Value<'a>, BackendConf
     backends
 }
 
-fn discover(value: &Value<'_>, pool: &Table<'_>) -> Option<Discover> {
+fn discover(value: &Value<'_>, pool: &Table<'_>, default_state_file: Option<PathBuf>) -> Option<Discover> {
     let table = Table::open(value)?;
     if !pool.has("front_proxy") {
         table.require("kubeconfig", "\"/etc/kubernetes/kubelet.conf\"");
     }
     let [kubeconfig, state_file] = ["kubeconfig", "state_file"].map(|key| table.get(key).and_then(Value::path));
     match table.get("state_file") {
-        None => value.warn(
-            "without state_file, what was discovered is lost at a restart or a handover",
-            "add state_file = \"/var/lib/apilb/api.json\"",
+        None if default_state_file.is_none() => value.warn(
+            "without state_dir, what was discovered is lost at a restart or a handover",
+            "add state_dir = \"/var/lib/apilb\" at the top; under the package's systemd unit, that is the default",
         ),
         Some(place) if state_file.is_some() && state_file == kubeconfig => {
             place.error("this is the kubeconfig, which apilb would overwrite", "name a file of its own");
         }
-        Some(_) => {}
+        _ => {}
     }
     let interval = table.get("interval").and_then(Value::duration).unwrap_or(Duration::from_secs(10));
-    Some(Discover { kubeconfig, state_file, interval })
+    Some(Discover { kubeconfig, state_file: state_file.or(default_state_file), interval })
 }
 
 /// Each pool would overwrite what the other remembers.

@@ -81,7 +81,7 @@ pub(super) struct OpenPort {
 
 impl Process {
     /// It has no pools and no ports until `config` is applied.
-    pub(super) fn new(config: Arc<Config>, binary: Option<PathBuf>, state_file: StateFile) -> Result<Self, String> {
+    pub(super) fn new(config: Arc<Config>, binary: Option<PathBuf>) -> Result<Self, String> {
         Ok(Self {
             started: Instant::now(),
             workers: Workers::start(config.worker_count())
@@ -95,7 +95,7 @@ impl Process {
             control: RefCell::new(None),
             drains: Drains::default(),
             blocks: Blocks::default(),
-            state_file,
+            state_file: StateFile::default(),
             reload_changed: Cell::new(false),
             stale_file: Cell::new(false),
             stale_certificates: Cell::new(false),
@@ -247,7 +247,7 @@ impl Process {
         if self.successor.get().is_none() {
             self.state_file.save(&config, || self.commanded(), is_by_command).await;
         }
-        self.state_file.error().map_or(Ok(self.state_file.path(&config).is_some()), Err)
+        self.state_file.error().map_or(Ok(config.state_dir.is_some()), Err)
     }
 
     pub(crate) fn has_predecessor(&self) -> bool {

@@ -14,7 +14,6 @@ use super::control_socket::ControlSocket;
 use super::handover::Inherited;
 use super::predecessor::PredecessorConn;
 use super::process::{Process, open_access_log};
-use super::state_file::StateFile;
 use super::{accept, commands, enforce, housekeeping, renewal, streams};
 use crate::config::Config;
 use crate::net::descriptors;
@@ -32,8 +31,6 @@ pub(crate) struct StartOptions {
     /// The binary that a handover starts. Without it, handovers are refused.
     pub binary: Option<PathBuf>,
     pub wait_for_port: bool,
-    /// For a configuration that has no `state_dir`.
-    pub default_state_dir: Option<PathBuf>,
 }
 
 pub(super) async fn start(
@@ -43,7 +40,7 @@ pub(super) async fn start(
 ) -> Result<Rc<Process>, String> {
     let open_files = descriptors::raise_limit();
     let config = Arc::new(config);
-    let process = Rc::new(Process::new(config.clone(), options.binary, StateFile::new(options.default_state_dir))?);
+    let process = Rc::new(Process::new(config.clone(), options.binary)?);
     // After a handover too, so that a file which cannot be read is not overwritten.
     let saved = process.state_file.load(&config).await;
     let inherited = inherited.unwrap_or_else(|| {

@@ -54,9 +54,8 @@ struct SavedBlock {
     until: Option<SystemTime>,
 }
 
+#[derive(Default)]
 pub(super) struct StateFile {
-    /// For a configuration that has no `state_dir`.
-    default_dir: Option<PathBuf>,
     /// The path and the text that were last read or written. It is locked through a write.
     saved: Mutex<Option<(PathBuf, String)>>,
     /// The file could not be read, so it is moved aside, not overwritten.
@@ -64,15 +63,11 @@ pub(super) struct StateFile {
     error: RefCell<Option<String>>,
 }
 
+pub(super) fn path(config: &Config) -> Option<PathBuf> {
+    config.state_dir.as_ref().map(|folder| folder.join(NAME))
+}
+
 impl StateFile {
-    pub(super) fn new(default_dir: Option<PathBuf>) -> Self {
-        Self { default_dir, saved: Mutex::default(), is_broken: Cell::default(), error: RefCell::default() }
-    }
-
-    pub(super) fn path(&self, config: &Config) -> Option<PathBuf> {
-        config.state_dir.as_ref().or(self.default_dir.as_ref()).map(|folder| folder.join(NAME))
-    }
-
     /// Why the file could not be read or written, with the fix.
     pub(super) fn error(&self) -> Option<String> {
         self.error.borrow().clone()
@@ -80,7 +75,7 @@ impl StateFile {
 
     /// A file that is missing holds nothing. So does one that cannot be read, which is reported.
     pub(super) async fn load(&self, config: &Config) -> Commanded {
-        let Some(path) = self.path(config) else { return Commanded::default() };
+        let Some(path) = path(config) else { return Commanded::default() };
         let source = path.clone();
         let loaded = match disk::unblocked(move || text::read_limited(&source, MAX_BYTES)).await {
             Ok(bytes) => decode(&bytes),
@@ -102,7 +97,7 @@ impl StateFile {
 
     /// Writes what has changed. A command writes also over a file that could not be read, since its operator is there.
     pub(super) async fn save(&self, config: &Config, current: impl FnOnce() -> Commanded, is_by_command: bool) {
-        let Some(path) = self.path(config) else { return drop(self.error.take()) };
+        let Some(path) = path(config) else { return drop(self.error.take()) };
         let mut saved = self.saved.lock().await;
         let wanted = (path.clone(), encode(&current()));
         if saved.as_ref() == Some(&wanted) && !(is_by_command && self.is_broken.get()) {

@@ -153,7 +153,7 @@ impl StatusReport {
             top: clients::report(MAX_CLIENTS),
             blocks: process.blocks.reports(&config),
             drains: process.drains.list(&process.pools()),
-            state_file: process.state_file.path(&config).map(|path| path.to_string_lossy().into_owned()),
+            state_file: super::state_file::path(&config).map(|path| path.to_string_lossy().into_owned()),
             state_file_error: process.state_file.error(),
             reload_changed: process.reload_changed.get(),
             revocation_lists: config.revocation_lists(),

@@ -165,6 +165,19 @@ async fn it_reads_the_list_at_start_and_a_broken_state_file_is_only_a_warning() 
 }
 
 #[tokio::test]
+async fn with_no_state_file_the_addresses_are_kept_in_state_dir_or_in_systemds() {
+    let in_the_file: fn(Plan) -> Plan = |plan| plan.set("state_dir", "state");
+    for with_state_dir in [in_the_file, |plan| plan.under(&[], "export STATE_DIRECTORY=\"$PWD/state\"")] {
+        let (plan, service) = on_a_node(2);
+        service.list_backends(&plan.backends, &[0]);
+        let remembered = json!({"version": 1, "backends": [{"address": plan.backends[1].address}]});
+        plan.files.write("state/discovered-api.json", remembered.to_string());
+        let plan = plan.set("pools.api.discover", json!({"kubeconfig": "kubelet.conf"}));
+        with_state_dir(plan).start_unready().await.wait_for(1, "ready").await;
+    }
+}
+
+#[tokio::test]
 async fn a_state_file_that_cannot_be_written_is_reported_until_it_can() {
     let (plan, _service) = on_a_node(2);
     let obstacle = plan.files.write("state", "");

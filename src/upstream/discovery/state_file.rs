@@ -82,7 +82,7 @@ impl StateFile {
                     "cannot write the state file {}, so a restart would lose what was discovered: {error}",
                     self.path.display()
                 ),
-                "give discover.state_file a path in a folder that apilb's user can write to",
+                "put state_dir, or discover.state_file, in a folder that apilb's user can write to",
             );
             self.failed = Some((Instant::now(), problem.clone()));
             return Err(problem);
