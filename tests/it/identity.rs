@@ -73,11 +73,11 @@ async fn only_certificate_users_travel_with_the_front_proxy_certificate() {
 async fn a_token_joins_http2_after_a_success_and_leaves_on_a_401() {
     let rig = Rig::with(1).start().await;
     rig.backends[0].behave(|backend| {
-        backend.script(|seen| (seen.path() == "/forbidden").then(|| Reply::status(403, "Forbidden", "no")));
+        backend.script(|seen| (seen.path() == "/broken").then(|| Reply::status(500, "InternalError", "no")));
     });
     let client = rig.dial().token("token-a").h2().await;
     let ask = async |path| (client.get(path).await.status.as_u16(), rig.backends.last(path).version);
-    assert_eq!(ask("/forbidden").await, (403, Version::HTTP_11));
+    assert_eq!(ask("/broken").await, (500, Version::HTTP_11));
     assert_eq!(ask("/mine").await, (200, Version::HTTP_11));
     assert_eq!(ask("/mine").await, (200, Version::HTTP_2));
     rig.backends[0].behave(|backend| backend.revoked_tokens.push("token-a".into()));

@@ -81,7 +81,7 @@ async fn an_overdue_list_still_revokes_and_a_broken_one_never_replaces_it() {
     rig.files.write("ca.crl", "");
     rig.logged(&["changed certificates cannot be used", "is empty"]).await;
     for (broken, says) in [
-        (list[..list.len() - 9].to_vec(), "holds no revocation list"),
+        (list[..list.len() - 9].to_vec(), "is neither DER nor PEM"),
         (pem("X509 CRL", &list[..list.len() - 9]).into(), "not a well-formed"),
         (Ca::new("kubernetes").crl(&[], 1), "no CA in client_ca has signed"),
         (pki().ca.pem().into(), "but a certificate"),

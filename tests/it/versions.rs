@@ -91,10 +91,10 @@ async fn a_watch_moves_to_an_older_backend_only_when_no_other_is_left() {
     let (mut watch, first) = (opened.body, rig.home_of_watch(&[]).await);
     rig.assert_follows(&mut watch).await;
     // The other new one is the more loaded, so only its version speaks for it.
-    let mut tunnels = Vec::new();
+    let mut streams = Vec::new();
     rig.set_readyz(1, Readyz::Failing).await;
     for _ in 0..6 {
-        tunnels.push(rig.dial().tunnel("/echo").await);
+        streams.push(rig.held_stream(&client, "/api/v1/namespaces/a/pods/b/proxy/", "text/plain").await);
     }
     rig.set_readyz(1, Readyz::Ok).await;
     pause(4000).await;
