@@ -47,10 +47,6 @@ impl WatchQuery {
         !matches!(self.start, Start::After(_))
     }
 
-    pub fn is_streaming_list(&self) -> bool {
-        self.start == Start::StreamingList
-    }
-
     /// The first request with bookmarks added, if it lacks them and they would give it a resume point.
     pub fn with_bookmarks(&self, uri: &Uri) -> Option<Uri> {
         if self.wants_bookmarks || !matches!(self.start, Start::After(_) | Start::CurrentState) {
