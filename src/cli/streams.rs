@@ -36,6 +36,9 @@ pub(crate) struct CloseArgs {
 pub(crate) fn list(args: &StreamsArgs) -> Result<(), Exit> {
     let answers = ask_each(&mut args.target.instances()?, |instance| {
         let mut list: StreamList = instance.call(&ControlRequest::Streams { backend: args.backend.clone() })?;
+        if let (Some(backend), false) = (&args.backend, list.has_backend) {
+            list.warnings.push(format!("there is no backend {backend}; `apilb status` lists them"));
+        }
         list.streams.retain(|stream| args.selects(stream));
         Ok(list)
     });
@@ -57,6 +60,9 @@ pub(crate) fn list(args: &StreamsArgs) -> Result<(), Exit> {
         }
         match &merge_tables(tables.iter().map(|(host, table)| (*host, table)))[..] {
             [table] if !table.rows.is_empty() => output(TableText(table)),
+            _ if args.user.is_none() && args.pod.is_none() && args.backend.is_none() => {
+                output("No exec, attach or port-forward is open.\n");
+            }
             _ => output("No such exec, attach or port-forward is open.\n"),
         }
     }

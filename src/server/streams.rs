@@ -27,6 +27,8 @@ pub(crate) struct StreamList {
     pub streams: Vec<PodStreamReport>,
     /// Why the list may lack some.
     pub warnings: Vec<String>,
+    /// Whether any backend was looked at. If none was, the name that was asked for is wrong.
+    pub has_backend: bool,
 }
 
 /// All of them, or those on one backend, given as `[POOL/]ADDRESS`.
@@ -37,13 +39,15 @@ pub(super) async fn list(process: &Process, backend: Option<String>) -> Result<S
         Some((_, address)) => pool.named(address),
         None => pool.backends(),
     };
-    let entries: Vec<_> = process.pools().iter().flat_map(backends_of).flat_map(|backend| backend.streams()).collect();
+    let backends: Vec<_> = process.pools().iter().flat_map(backends_of).collect();
+    let entries: Vec<_> = backends.iter().flat_map(|backend| backend.streams()).collect();
     let mut list: StreamList = match ask_predecessor(process, &ControlRequest::Streams { backend }).await {
         Ok(theirs) => theirs.unwrap_or_default(),
         Err(error) => {
-            StreamList { streams: Vec::new(), warnings: vec![format!("{error}, so its streams are missing")] }
+            StreamList { warnings: vec![format!("{error}, so its streams are missing")], ..StreamList::default() }
         }
     };
+    list.has_backend |= !backends.is_empty();
     list.streams.extend(entries.iter().filter_map(|entry| Some(entry.info.pod_stream.get()?.report())));
     // A port-forward that is moving is on two backends.
     list.streams.sort_by_key(|stream| stream.id);

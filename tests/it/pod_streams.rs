@@ -40,6 +40,8 @@ async fn a_stream_is_listed_filtered_and_closed_with_the_reason() {
     for none in [["--user", "carol"], ["--pod", "default/db"], ["--backend", "127.0.0.1:1"]] {
         assert!(listed(&rig, &none).await.is_empty());
     }
+    assert!(rig.control(&["streams", "--backend", "127.0.0.1:1"]).await.says("no backend 127.0.0.1:1"));
+    assert!(!rig.control(&["streams", "--backend", &backend]).await.says("no backend"));
     for one in [["--user", "alice"], ["--user", "bob"], ["--pod", "db"], ["--pod", "shop/db"]] {
         let [stream] = &listed(&rig, &one).await[..] else { panic!("{one:?}") };
         let fields = ["kind", "who", "namespace", "pod", "container", "program", "backend"].map(|name| &stream[name]);
