@@ -17,7 +17,8 @@ pub(crate) use buffer::{BLOCK, Buffer, free_spare_blocks};
 pub(crate) use published::Published;
 pub(crate) use registry::{Registered, Registration, Registry};
 pub(crate) use socket::{
-    DownstreamTls, Socket, UpstreamTls, keep_alive, limit_unread, limit_unsent, linger, peer_has_closed,
+    DownstreamTls, Socket, UpstreamTls, fix_unread, keep_alive, limit_unsent, linger, max_unread, peer_has_closed,
+    unlimit_unsent,
 };
 pub(crate) use splice::close_spare_pipes;
 pub(crate) use task::{Guarded, Task, spawn_task};

@@ -4,11 +4,12 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::os::fd::AsFd;
 use std::pin::Pin;
+use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::{Domain, SockRef, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -121,11 +122,26 @@ pub(crate) fn limit_unsent(socket: &TcpStream) {
     let _ = SockRef::from(socket).set_tcp_notsent_lowat(BLOCK as u32);
 }
 
-/// Does for what a peer sends us what `limit_unsent` does for what we send. The kernel would grow this buffer to
-/// megabytes. A fixed size caps a long path's speed, so this is only for a peer that sends faster than it is read.
-pub(crate) fn limit_unread(socket: &TcpStream) {
-    // The kernel doubles the size. Fails only on a connection that is already gone.
-    let _ = SockRef::from(socket).set_recv_buffer_size(2 * BLOCK);
+pub(crate) fn unlimit_unsent(socket: &TcpStream) {
+    // Zero stands for the host's default.
+    let _ = SockRef::from(socket).set_tcp_notsent_lowat(0);
+}
+
+/// Fixes the receive buffer, which the kernel would grow to megabytes. It can be fixed again, but never grows again.
+pub(crate) fn fix_unread(socket: &TcpStream, bytes: usize) {
+    // Fails only on a connection that is already gone.
+    let _ = SockRef::from(socket).set_recv_buffer_size(bytes);
+}
+
+/// The most that `fix_unread` can set, which is the host's `net.core.rmem_max`. Zero if that cannot be learned.
+pub(crate) fn max_unread() -> usize {
+    static MAX: LazyLock<io::Result<usize>> = LazyLock::new(|| {
+        let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
+        socket.set_recv_buffer_size(i32::MAX as usize)?;
+        // The kernel reports twice the size, since it adds room for its own bookkeeping.
+        Ok(socket.recv_buffer_size()? / 2)
+    });
+    *MAX.as_ref().unwrap_or(&0)
 }
 
 /// Asks the kernel, which knows before any of our tasks does.

@@ -10,6 +10,7 @@ mod passthrough;
 mod peek;
 mod plain_http;
 mod proxy_header;
+mod upload_limit;
 
 use std::future::poll_fn;
 use std::net::SocketAddr;

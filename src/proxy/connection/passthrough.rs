@@ -11,6 +11,7 @@ use tokio::net::TcpStream;
 use tracing::Instrument;
 
 use super::alerts::AlertWatcher;
+use super::upload_limit::{Change, UploadLimit};
 use crate::config::{PoolKind, Timeouts};
 use crate::net::descriptors::CountedSocket;
 use crate::net::relay::{Relay, RelayTimeouts};
@@ -35,8 +36,8 @@ struct PassthroughConn {
     account: OpenStream,
     started: Instant,
     end: Option<End>,
-    /// It may carry an exec, whose pings must not wait long behind an upload, and its buffer is not limited yet.
-    may_need_limit: bool,
+    /// For a connection that may carry an exec.
+    limit: Option<UploadLimit>,
     _sockets: [CountedSocket; 2],
 }
 
@@ -58,16 +59,19 @@ pub(crate) fn start(
             log(&peer, None, started, 0, End::NoBackend);
             return None;
         };
-        let may_need_limit = pool.config().kind == PoolKind::Apiserver;
-        if may_need_limit {
+        let limit = (pool.config().kind == PoolKind::Apiserver).then(|| {
             net::limit_unsent(&backend);
-        }
+            if client.peer_addr().is_ok_and(|hop| hop.ip().to_canonical().is_loopback()) {
+                UploadLimit::on_loopback(started)
+            } else {
+                UploadLimit::new(started, net::max_unread())
+            }
+        });
         let alerts = hello.map(|hello| AlertWatcher::new(hello, info.peer, handle.backend().address));
         let timeouts = RelayTimeouts { idle: timeouts.stream_idle, half_closed: timeouts.half_closed };
         let relay = Relay::new((client, early), (backend, Buffer::default()), alerts, timeouts);
         let _sockets = [counted, CountedSocket::default()];
-        let mut conn =
-            PassthroughConn { relay, peer, permit, handle, account, started, end: None, may_need_limit, _sockets };
+        let mut conn = PassthroughConn { relay, peer, permit, handle, account, started, end: None, limit, _sockets };
         Some(Stage::new(poll_fn(move |cx| conn.poll(cx).map(|()| None))))
     }))
 }
@@ -84,10 +88,7 @@ impl PassthroughConn {
             let before = self.relay.total_bytes();
             let polled = self.relay.poll(cx);
             self.account.add_bytes(self.relay.total_bytes() - before);
-            if self.may_need_limit && self.relay.backlogged().0 {
-                net::limit_unread(&self.relay.client);
-                self.may_need_limit = false;
-            }
+            self.adjust_limits();
             end_of_relay(std::task::ready!(polled))
         };
         if end == End::BackendCut {
@@ -95,6 +96,20 @@ impl PassthroughConn {
         }
         self.end = Some(end);
         Poll::Ready(())
+    }
+
+    fn adjust_limits(&mut self) {
+        let (Some(limit), relay) = (&mut self.limit, &self.relay) else { return };
+        match limit.observe(relay.bytes(), relay.backlogged().0, Instant::now) {
+            Some(Change::FixUnread(size)) => net::fix_unread(&relay.client, size),
+            Some(Change::Lift { unread_is_fixed }) => {
+                net::unlimit_unsent(&relay.backend);
+                if unread_is_fixed {
+                    net::fix_unread(&relay.client, net::max_unread());
+                }
+            }
+            None => {}
+        }
     }
 
     /// So that no client takes a cut for the end of its data.
