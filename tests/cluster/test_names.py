@@ -49,8 +49,8 @@ def credentials(draw, tokens):
     return headers
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+def lines(path, holding=""):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1] if holding in line]
 
 
 class Names(unittest.TestCase):
@@ -76,7 +76,8 @@ class Names(unittest.TestCase):
                 api = Api(proxy.address, draw.choice([None, None, None, "alice"]))
                 statuses[mark] = api.call(method, path, headers=headers)[0]
             wait_for("the last line", lambda: len(lines(access)) == REQUESTS)
-        audited = {event["userAgent"]: event["user"].get("username") for event in lines(self.apiserver.audit_log)}
+        events = lines(self.apiserver.audit_log, self.id())
+        audited = {event["userAgent"]: event["user"].get("username") for event in events}
         return [(statuses[line["user_agent"]], line, audited.get(line["user_agent"])) for line in lines(access)]
 
     def test_the_log_has_the_audit_logs_name_or_an_address(self):
