@@ -232,7 +232,7 @@ impl FaultCause {
             Self::Closed => with(
                 "closed",
                 "look for a restart of an apiserver or the load balancer, and for a limit that the load balancer reached",
-                "see `worker_connections` and `worker_shutdown_timeout`",
+                "see `limit_conn`, `worker_connections` and `worker_shutdown_timeout`",
                 "see `maxconn` and `hard-stop-after`",
             ),
             Self::Aborted => plain("aborted", "look for a restart of the pod, its node or an apiserver at that time"),

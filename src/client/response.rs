@@ -99,7 +99,7 @@ impl KubeClient {
         self.fault(FaultCause::CertificateLost, message)
     }
 
-    /// nginx sets `ServerUrl` on every response. HAProxy does not, but its error pages are distinctive.
+    /// nginx sets `Server` on every response. HAProxy does not, but its error pages are distinctive.
     pub(super) fn recognise_balancer(&self, headers: &HeaderMap, body: &[u8]) {
         let server = headers.get(http::header::SERVER).map_or(&[][..], |value| value.as_bytes());
         if server.starts_with(b"nginx") || server.starts_with(b"openresty") {

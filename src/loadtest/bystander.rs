@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use super::load_run::LoadRun;
 use crate::client::{Fault, HttpConnection, KubeClient, Phase, PhaseClock};
@@ -29,16 +29,18 @@ impl Bystander {
     }
 
     pub(crate) async fn read_until_end(mut self, run: &LoadRun) {
+        let record =
+            |time: Duration| run.recorder.bystander_read(time, (time.div_duration_f64(READ_INTERVAL) as u64).max(1));
         while !run.ending.is_cancelled() {
             let start = Instant::now();
             match run.ending.run_until_cancelled(self.read(&run.client)).await {
-                Some(Ok(time)) => run.recorder.bystander_read(time),
+                Some(Ok(time)) => record(time),
                 Some(Err((phase, fault))) => run.recorder.bystander_failed(phase, fault),
                 // A read that hangs until the end counts with the time that it has waited.
-                None if start.elapsed() > READ_INTERVAL => run.recorder.bystander_read(start.elapsed()),
+                None if start.elapsed() > READ_INTERVAL => record(start.elapsed()),
                 None => {}
             }
-            run.ending.run_until_cancelled(sleep(READ_INTERVAL)).await;
+            run.ending.run_until_cancelled(sleep_until(start + READ_INTERVAL)).await;
         }
     }
 

@@ -64,8 +64,10 @@ pub(crate) fn rounds_page(comparison: &ServerComparison) -> String {
     page(html! {
         @for run in &runs { (verdict(run)) }
         @for conclusion in table::conclusions(comparison) { p.answer { (conclusion) } }
-        (grid(&table::spreads(comparison)))
-        p.quiet { (table::SPREAD_LEGEND) " The charts put each server's rounds end to end." }
+        @if comparison.rounds > 0 {
+            (grid(&table::spreads(comparison)))
+            p.quiet { (table::SPREAD_LEGEND) " The charts put each server's rounds end to end." }
+        }
         (charts(&runs))
     })
 }
@@ -205,7 +207,9 @@ fn charts(runs: &[LabelledReport]) -> Markup {
             (over_time("Round trip over time, ms", &[("p50", "", |point| point.p50_ms), ("p99", "dashed", |point| point.p99_ms)]))
             (chart("Round trip by percentile, ms", XAxis::Nines, &runs.iter().map(curve).collect::<Vec<_>>(), &[]))
         }
-        (over_time("Open streams over time", &[("", "", |point| Some(point.open as f64))]))
+        @if echoes || has(&[Scenario::Idle]) {
+            (over_time("Open streams over time", &[("", "", |point| Some(point.open as f64))]))
+        }
         (stacked_bars("Phases of an opening, mean ms", &bars))
         (over_time("The bystander's slowest read over time, ms", &[("", "", |point| point.bystander_max_ms)]))
     }

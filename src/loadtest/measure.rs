@@ -71,7 +71,7 @@ pub(crate) fn changes(before: &LoadReport, after: &LoadReport) -> Vec<MeasureCha
     MEASURES.iter().map(change).collect()
 }
 
-pub(crate) fn percent(before: Option<f64>, after: Option<f64>) -> Option<f64> {
+fn percent(before: Option<f64>, after: Option<f64>) -> Option<f64> {
     Some((after? / before? - 1.0) * 100.0).filter(|change| change.is_finite())
 }
 

@@ -1,6 +1,6 @@
 //! One report from several: those of generators that ran side by side, or of rounds that ran in turn.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::UNIX_EPOCH;
 
 use super::histogram::SavedHistogram;
@@ -8,8 +8,8 @@ use super::report::{CutBurst, Histograms, LoadReport, StreamCounts, TimelinePoin
 use super::run::{MAX_POINTS, MIN_POINT_SPACING};
 use crate::client::Phase;
 
-/// Generators whose measuring starts further apart than this share of it did not load the cluster together.
-const MAX_SKEW_SHARE: f64 = 0.2;
+/// Generators loaded the cluster together if all of them were measuring for this share of the longest one's time.
+const MIN_OVERLAP_SHARE: f64 = 0.8;
 /// A result's start is saved in whole seconds.
 const START_RESOLUTION_SECONDS: f64 = 1.0;
 
@@ -31,7 +31,7 @@ pub(crate) fn merge_generators(results: Vec<(String, LoadReport)>) -> Result<Loa
     let earliest = reports.iter().map(start).fold(f64::INFINITY, f64::min);
     let offsets: Vec<_> = reports.iter().map(|report| start(report) - earliest).collect();
 
-    let mut sum = add_up(&reports, &offsets);
+    let mut sum = add_up(&reports, &offsets, "generator");
     let node_times = sum.nodes.values().flat_map(|node| node.histograms.values());
     if !sum.histograms.iter().flat_map(each_histogram).chain(node_times).all(SavedHistogram::is_plausible) {
         return Err("the histograms have more samples than any run records".into());
@@ -44,11 +44,14 @@ pub(crate) fn merge_generators(results: Vec<(String, LoadReport)>) -> Result<Loa
     sum.opened_per_second = total(&reports, |report| report.opened_per_second);
     sum.timeline = overlay(&reports, &offsets);
 
-    let measuring = || reports.iter().zip(&offsets).map(|(report, offset)| offset + length(report) - report.seconds);
-    let skew = measuring().fold(0.0, f64::max) - measuring().fold(f64::INFINITY, f64::min);
-    if skew > sum.seconds * MAX_SKEW_SHARE + START_RESOLUTION_SECONDS {
+    let ends = reports.iter().zip(&offsets).map(|(report, offset)| offset + length(report));
+    let last_start = ends.clone().zip(&reports).map(|(end, report)| end - report.seconds).fold(0.0, f64::max);
+    let overlap = ends.fold(f64::INFINITY, f64::min) - last_start;
+    if overlap + START_RESOLUTION_SECONDS < sum.seconds * MIN_OVERLAP_SHARE {
         sum.warnings.push(format!(
-            "the generators started measuring {skew:.0} s apart, so for part of the time the load was less than this sum"
+            "the generators all ran together for only {:.0} of {:.0} s, so otherwise the load was less than this sum",
+            overlap.max(0.0),
+            sum.seconds
         ));
     }
     sum.summarise();
@@ -59,7 +62,7 @@ pub(crate) fn merge_generators(results: Vec<(String, LoadReport)>) -> Result<Loa
 pub(super) fn merge_rounds(rounds: &[LoadReport]) -> LoadReport {
     let ends = rounds.iter().scan(0.0, |end, round| Some(std::mem::replace(end, *end + length(round))));
     let offsets: Vec<_> = ends.collect();
-    let mut sum = add_up(rounds, &offsets);
+    let mut sum = add_up(rounds, &offsets, "round");
     sum.seconds = total(rounds, |round| round.seconds);
     sum.bytes_per_second = total(rounds, |round| round.bytes_per_second / rounds.len() as f64);
     sum.opened_per_second = total(rounds, |round| round.opened_per_second / rounds.len() as f64);
@@ -72,8 +75,9 @@ pub(super) fn merge_rounds(rounds: &[LoadReport]) -> LoadReport {
     sum
 }
 
-/// What adds up alike for generators and for rounds. `offsets` are the seconds at which each report starts.
-fn add_up(reports: &[LoadReport], offsets: &[f64]) -> LoadReport {
+/// What adds up alike for generators and for rounds. `offsets` are the seconds at which each report starts, and `part` is
+/// the word for one report.
+fn add_up(reports: &[LoadReport], offsets: &[f64], part: &str) -> LoadReport {
     let mut sum = reports[0].clone();
     for report in &reports[1..] {
         sum.ok &= report.ok;
@@ -115,11 +119,19 @@ fn add_up(reports: &[LoadReport], offsets: &[f64]) -> LoadReport {
     }
 
     let mut servers: Vec<_> = reports.iter().map(|report| report.server.clone()).collect();
-    for texts in [&mut servers, &mut sum.thresholds_exceeded, &mut sum.warnings] {
-        texts.sort();
-        texts.dedup();
-    }
+    servers.sort();
+    servers.dedup();
     sum.server = servers.join(", ");
+    // Of sentences that differ only in their figures, the first stands for all.
+    for sentences in [&mut sum.thresholds_exceeded, &mut sum.warnings] {
+        let mut said = BTreeSet::new();
+        sentences.retain(|sentence| said.insert(sentence.replace(|c: char| c.is_ascii_digit(), "")));
+    }
+    if reports.len() > 1 {
+        // A verdict quotes one report's figures, which would otherwise pass for those of the sum.
+        let explanation = sum.bottleneck.as_mut().map(|bottleneck| &mut bottleneck.explanation);
+        sum.thresholds_exceeded.iter_mut().chain(explanation).for_each(|said| *said = format!("in one {part}, {said}"));
+    }
     sum.failures.sort_by(|a, b| a.kind().cmp(&b.kind()));
     sum.failures.dedup_by(|later, first| {
         let same = later.kind() == first.kind();

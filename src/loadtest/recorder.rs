@@ -12,7 +12,8 @@ use super::report::{
     BystanderFailure, CutBurst, Histograms, LoadReport, StreamCounts, StreamFailure, StreamOutcome, TimelinePoint,
     Turns, rounded,
 };
-use crate::client::{Fault, Phase};
+use crate::client::{Fault, FaultCause, Phase};
+use crate::failure;
 
 /// A turn that was due this close to the end may be late by chance, so it is not missed.
 const END_SLACK: Duration = Duration::from_millis(100);
@@ -39,7 +40,7 @@ struct RecorderState {
     measuring_since: Option<Instant>,
     measured_until: Option<Instant>,
     open: u64,
-    /// These two and the round trips are reset when measuring starts. If it never starts, they cover the ramp.
+    /// `bytes`, `opened` and the round trips are reset when measuring starts. If it never starts, they cover the ramp.
     bytes: u64,
     opened: u64,
     /// From the start to the latest first echo.
@@ -123,8 +124,12 @@ impl Recorder {
         }
     }
 
-    pub(crate) fn failed(&self, node: Option<&str>, phase: Phase, fault: Fault) {
+    pub(crate) fn failed(&self, node: Option<&str>, phase: Phase, mut fault: Fault) {
         let state = &mut *self.state();
+        if fault.cause == FaultCause::Handshake(failure::Cause::ClosedEarly) && state.report.streams.opened > 0 {
+            // The usual fix is for a path that is set up wrongly, and this one has carried streams.
+            fault.fix = Fault::new(FaultCause::Closed, "", None).fix;
+        }
         state.count(node, |streams| streams.failed += 1);
         state.opening_ended();
         state.add_failure(StreamOutcome::Failed, phase, fault);
@@ -211,9 +216,10 @@ impl Recorder {
         *quickest = Some(quickest.map_or(ms, |quickest| quickest.min(ms)));
     }
 
-    pub(crate) fn bystander_read(&self, time: Duration) {
+    /// `turns` is how many reads were due while this one ran. Counting a stall as one sample would be coordinated omission.
+    pub(crate) fn bystander_read(&self, time: Duration, turns: u64) {
         let state = &mut *self.state();
-        state.times.bystander.add(time);
+        state.times.bystander.add_many(time, turns);
         state.recent.bystander.add(time);
     }
 
@@ -254,7 +260,7 @@ impl Recorder {
         (state.report.streams, state.open, state.measuring_since.map(|since| since.elapsed()))
     }
 
-    /// Shows `look` the counts and the times so far.
+    /// Calls `look` with the counts and the times so far.
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&LoadReport, &LiveHistograms) -> T) -> T {
         let state = self.state();
         look(&state.report, &state.times)

@@ -292,8 +292,9 @@ impl LoadReport {
     pub(crate) fn read(path: &Path) -> Result<Vec<Self>, String> {
         let unreadable = |error| format!("{}: {error}", path.display());
         let bytes = text::read_limited(path, MAX_FILE_BYTES).map_err(unreadable)?;
-        Self::parse(&text::decode(&bytes).map_err(unreadable)?)
-            .map_err(|error| printable(&format!("{} is not the output of loadtest --json: {error}", path.display())))
+        Self::parse(&text::decode(&bytes).map_err(unreadable)?).map_err(|error| {
+            printable(&format!("{} is not the output of loadtest --json for one server: {error}", path.display()))
+        })
     }
 
     fn parse(text: &str) -> Result<Vec<Self>, String> {

@@ -79,7 +79,7 @@ fn judge(report: &mut LoadReport, plan: &LoadPlan, end: &RunEnd, ramp_ended: boo
         breaches.push(Breach { criterion, message: "a latency was above its threshold for a time".into() });
     }
     report.ok = ramp_ended && report.streams.opened > 0 && breaches.is_empty();
-    report.bottleneck = diagnose(report, &breaches);
+    report.bottleneck = diagnose(report, &breaches, plan.timeout);
     // `failures` already tells of streams that fail where none may.
     let told = |breach: &Breach| breach.criterion == Criterion::Failures && plan.max_failures == 0.0;
     report.thresholds_exceeded =

@@ -1,6 +1,6 @@
 //! Results as tables and sentences, which the page shows too, and as text for a terminal.
 
-use super::measure::{MEASURES, Measure, Unit, percent};
+use super::measure::{MEASURES, Measure, Unit};
 use super::plan::Scenario;
 use super::report::{LoadReport, NodeFigures, StreamFailure, StreamOutcome};
 use super::rounds::{ROUNDS, ServerComparison, pairs};
@@ -47,7 +47,9 @@ pub(crate) fn before_after_text(before: &LoadReport, after: &LoadReport) -> Stri
 pub(crate) fn rounds_text(comparison: &ServerComparison) -> String {
     let named = || comparison.servers.iter().enumerate().map(|(index, report)| (server_name(index) + ": ", report));
     let mut text: String = named().map(|(name, report)| format!("{name}{}\n", printable(&title(report)))).collect();
-    text += &format!("\n{}\n{SPREAD_LEGEND}\n", aligned(&spreads(comparison)));
+    if comparison.rounds > 0 {
+        text += &format!("\n{}\n{SPREAD_LEGEND}\n", aligned(&spreads(comparison)));
+    }
     named().for_each(|(name, report)| text += &notes(&name, report));
     text + "\n" + &conclusions(comparison).join("\n") + "\n"
 }
@@ -78,22 +80,20 @@ pub(super) fn figures(reports: &[&LoadReport]) -> Table {
         let values: Vec<_> = reports.iter().map(|report| (measure.of)(report)).collect();
         let mut row = vec![measure.label.to_owned()];
         row.extend(values.iter().map(|value| measure.unit.show(*value)));
-        if let [before, after] = values[..] {
-            row.push(percent(before, after).map_or_else(String::new, |change| format!("{change:+.1}%")));
-        }
         values.iter().any(Option::is_some).then_some(row)
     };
     std::iter::once(Vec::new()).chain(MEASURES.iter().filter_map(row)).collect()
 }
 
+/// It has no column of changes, since two runs of the same thing often differ by half.
 pub(super) fn before_after(before: &LoadReport, after: &LoadReport) -> Table {
     let mut table = figures(&[before, after]);
-    table[0] = cells(["", "before", "after", "change"]);
+    table[0] = cells(["", "before", "after"]);
     table
 }
 
 pub(super) fn steps(report: &LoadReport) -> Table {
-    let load = if report.scenario == Scenario::Connect { "a second" } else { "streams" };
+    let load = if report.scenario == Scenario::Connect { "streams/s" } else { "streams" };
     let mut table =
         vec![cells([load, "opened", "failed", "cut", "first echo p99", "round trip p99", "bystander p99", "result"])];
     for step in &report.steps {
@@ -240,7 +240,7 @@ fn cuts(report: &LoadReport) -> Option<String> {
 }
 
 pub(super) fn cautions(before: &LoadReport, after: &LoadReport) -> impl Iterator<Item = &'static str> {
-    let noise = "note: one run of each shows no spread, so any of these changes may be chance. \
+    let noise = "note: one run of each shows no spread, so a gap between these figures may be chance. \
                  To compare two servers in rounds, give --server twice.";
     let unlike = before.scenario != after.scenario || before.load != after.load;
     unlike.then_some("warning: the runs had different loads").into_iter().chain([noise])

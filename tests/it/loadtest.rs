@@ -238,7 +238,7 @@ async fn two_results_are_compared_and_their_text_stays_text_on_the_page() {
     let compare = ["loadtest", "--compare", "before.json", "after.json", "--html", "both.html"];
     let outcome = demo.files.apilb(&compare).await.success();
     let row = outcome.stdout.lines().find(|line| line.starts_with("round trip p99")).unwrap();
-    assert_eq!(row.split_whitespace().skip(3).collect::<Vec<_>>(), ["2.000", "ms", "3.000", "ms", "+50.0%"]);
+    assert_eq!(row.split_whitespace().skip(3).collect::<Vec<_>>(), ["2.000", "ms", "3.000", "ms"]);
     assert!(!outcome.says("\x1b"));
     assert!(outcome.says("after: error: gone") && outcome.says("after: interrupted"), "{outcome:#?}");
     assert!(outcome.says("may be chance"), "{outcome:#?}");

@@ -79,6 +79,7 @@ async fn the_search_finds_a_limit_on_connections_and_stops_early() {
     let limit = &result["limit"];
     assert!((17.0..=20.0).contains(&number(limit, "/value")), "{limit:#}");
     assert_eq!((&limit["reached"], &limit["phase"]), (&json!(true), &json!("tls")), "{limit:#}");
+    assert!(limit["failure"]["fix"].as_str().unwrap().contains("limit_conn"), "{limit:#}");
     assert_eq!(number(&result, "/streams/opened"), number(limit, "/value"));
     let broken = &result["steps"][3];
     assert_eq!((&broken["load"], &broken["ok"]), (&json!(32), &json!(false)));
@@ -101,6 +102,13 @@ async fn the_search_stops_for_the_bystander() {
     let (outcome, result) = run_through(1, Overload::DelaysAnswers(Duration::from_millis(600)), words).await;
     assert_eq!((outcome.code, &result["limit"]["value"]), (Some(1), &json!(0)), "{result:#}");
     assert_eq!(result["steps"][0]["bottleneck"]["criterion"], "bystander_latency");
+}
+
+#[tokio::test]
+async fn a_slow_read_of_the_bystander_counts_for_each_turn_that_it_took() {
+    let words = "loadtest --pod box --scenario idle --streams 1 --duration 2s";
+    let (_, result) = run_through(1, Overload::DelaysAnswers(Duration::from_secs(1)), words).await;
+    assert!(number(&result, "/bystander/read_ms/count") >= 5.0, "{:#}", result["bystander"]);
 }
 
 #[tokio::test]
@@ -160,6 +168,24 @@ async fn merged_results_have_the_percentiles_of_all_their_samples() {
     let expected = json!({"count": 100, "min": 0.1, "mean": 0.116, "p50": 0.1, "p90": 0.1, "p99": 0.9, "max": 0.9});
     assert_eq!((&merged["round_trip_ms"], counts(&merged)), (&expected, [6, 0, 0]));
     assert_eq!((&merged["load"]["streams"], &merged["phases_ms"]["start"]["count"]), (&json!(6), &json!(6)));
+}
+
+#[tokio::test]
+async fn a_merge_says_each_thing_once_and_tells_of_a_generator_that_ended_early() {
+    let demo = Demo::start(&[]).await;
+    let (_, mut result) = demo.json(&demo.about.kubeconfig, "loadtest --pod box --streams 1 --duration 100ms").await;
+    for (name, seconds) in [("long", 60), ("short", 5)] {
+        result["seconds"] = json!(seconds);
+        result["timeline"] = json!([{"seconds": seconds, "open": 1}]);
+        result["warnings"] = json!([format!("busy {seconds}%")]);
+        result["thresholds_exceeded"] = json!([format!("a p99 of {seconds} ms")]);
+        demo.files.write(name, result.to_string());
+    }
+    let outcome = demo.files.apilb(&["loadtest", "--merge", "long", "short", "--json"]).await;
+    let merged: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(merged["thresholds_exceeded"], json!(["in one generator, a p99 of 60 ms"]));
+    let overlap = "the generators all ran together for only 5 of 60 s, so otherwise the load was less than this sum";
+    assert_eq!(merged["warnings"], json!(["busy 60%", overlap]));
 }
 
 #[tokio::test]
