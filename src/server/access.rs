@@ -109,6 +109,18 @@ impl Blocks {
         self.0.replace(blocks);
     }
 
+    /// A warning for each rule whose pool the file no longer has, as after a rename. It holds again if the pool returns.
+    pub(super) fn without_pool(&self, config: &Config) -> Vec<String> {
+        let warning = |Block { rule: BlockRule { who, .. }, pool, .. }| {
+            let name = pool.filter(|name| config.pools.iter().all(|pool| pool.name != *name))?;
+            Some(format!(
+                "the rule {who} shuts nobody out, since there is no pool {name}; \
+                 fix: lift it with `apilb unblock`, and give it again if the pool has another name now"
+            ))
+        };
+        self.list().into_iter().filter_map(warning).collect()
+    }
+
     /// Takes the rules that have ended out of the lists, where one may stand in the place of a rule of the file.
     pub(super) fn forget_ended(&self, config: &Config) {
         let now = SystemTime::now();

@@ -72,7 +72,7 @@ async fn apply_file_again(process: &Rc<Process>) -> Result<Vec<String>, String> 
         accept::start(process);
         let is_same = old.source == new.source && old.certificates() == new.certificates();
         process.reload_changed.set(!is_same || rules != proxy::rules_revision());
-        Ok(new.warnings.iter().map(ToString::to_string).collect::<Vec<_>>())
+        Ok(new.warnings.iter().map(ToString::to_string).chain(process.blocks.without_pool(&new)).collect::<Vec<_>>())
     };
     let result: Result<_, String> = result.await;
     let _ = sd_notify::notify(&[NotifyState::Ready]);

@@ -65,6 +65,7 @@ pub(super) async fn start(
         config.control_socket.as_deref().map(|path| ControlSocket::open(path, inherited.control)).transpose()?;
     process.drains.adopt(inherited.commanded.drains, &process.pools());
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    process.blocks.without_pool(&config).iter().for_each(|warning| tracing::warn!("{warning}"));
     let pools = process.pools();
     let all_probed = || join_all(pools.iter().map(|pool| first_probes(pool)));
     let _ = timeout(FIRST_PROBES_TIMEOUT, all_probed()).await;

@@ -79,6 +79,15 @@ async fn a_version_1_file_opens_also_with_later_fields_and_as_an_editor_saves_it
 }
 
 #[tokio::test]
+async fn a_block_whose_pool_was_renamed_is_warned_of_at_the_start_and_at_a_reload() {
+    let rig = with_state(&VERSION_1.replace(r#""api""#, r#""old""#)).start().await;
+    assert_eq!(rig.logged(&["user:trudy shuts nobody out", "no pool old"]).await["level"], "WARN");
+    assert!(rig.reload().await.success().says("user:trudy shuts nobody out"));
+    rig.control(&["unblock", "user:trudy"]).await.success();
+    assert!(!rig.reload().await.success().says("shuts nobody out"));
+}
+
+#[tokio::test]
 async fn a_restored_drain_yields_while_no_other_backend_is_ready_until_it_is_given_again() {
     let rig = with_state(VERSION_1).start_unready().await;
     rig.wait_for(1, "ready").await;
