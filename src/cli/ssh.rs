@@ -23,6 +23,8 @@ const MAX_MESSAGE_BYTES: usize = 2000;
 
 pub(super) struct SshSession {
     ssh: Child,
+    /// The host and the command that runs there, for the operator to try by hand.
+    arguments: String,
     answers: Receiver<Result<Value, String>>,
     /// The end of standard error, once that has closed.
     message: Receiver<Vec<u8>>,
@@ -54,7 +56,7 @@ impl SshSession {
             let _ = (&mut stderr).take(1 << 20).read_to_end(&mut text);
             let _ = say.send(text.split_off(text.len().saturating_sub(MAX_MESSAGE_BYTES)));
         });
-        Ok(Self { ssh, answers, message, said: Vec::new() })
+        Ok(Self { ssh, arguments: format!("{host} {bridge}"), answers, message, said: Vec::new() })
     }
 
     pub(super) fn call(&mut self, request: &ControlRequest) -> Result<Value, String> {
@@ -67,8 +69,9 @@ impl SshSession {
             Err(RecvTimeoutError::Disconnected) => {
                 self.said.extend(self.message.recv_timeout(MESSAGE_TIMEOUT).unwrap_or_default());
                 Err(format!(
-                    "no answer over ssh: {}\nfix: check that `ssh HOST apilb bridge --help` works",
-                    printable_lines(String::from_utf8_lossy(&self.said).trim())
+                    "no answer over ssh: {}\nfix: check that `ssh {} --help` works",
+                    printable_lines(String::from_utf8_lossy(&self.said).trim()),
+                    self.arguments
                 ))
             }
         }

@@ -103,6 +103,7 @@ class TwoHosts(unittest.TestCase):
         done = apilb("block", "user:alice", "--host", "down", *BOTH, check=False)
         self.assertEqual(done.returncode, 1)
         self.assertRegex(done.stderr, "error: down: .*Connection refused")
+        self.assertIn("check that `ssh down apilb bridge", done.stderr)
         for host in self.hosts.values():
             self.assertIn("blocked by the rule", Kubectl(host.address).attempt("get", "--raw", "/api").stderr)
         self.assertFalse(answer("block", "user:alice")["changed"])
