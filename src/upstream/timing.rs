@@ -140,13 +140,15 @@ pub(crate) const API_SERVICE_TIMEOUT: Duration = seconds(2);
 pub(crate) const NAME_LIFETIME: Duration = seconds(600);
 /// After a review that left the name or the groups unknown, as when an admission webhook is down.
 pub(crate) const REVIEW_RETRY: Backoff = Backoff::new(seconds(5), NAME_LIFETIME);
+/// How often an open stream whose token has no name looks whether a review is due.
+pub(crate) const REVIEW_CHECK_INTERVAL: Duration = seconds(1);
 /// A review keeps its turn at least this long, which with the number of turns is the rate limit.
 pub(crate) const REVIEW_SPACING: Duration = millis(100);
-/// Until a review that hangs, as behind a dead webhook, is backed up by another question. The second is for when a
-/// request may be waiting for the name.
+/// Until a review that hangs, as behind a dead webhook, is backed up by an impersonation; and then until it is given up.
 pub(crate) const REVIEW_PATIENCE: Duration = seconds(1);
+/// The same for a review that a request may be waiting for.
 pub(crate) const URGENT_REVIEW_PATIENCE: Duration = millis(200);
-/// For a review and that other question together.
+/// For a review and that impersonation together.
 pub(crate) const REVIEW_TIMEOUT: Duration = seconds(5);
 /// The longest that a request waits for a name. A cloud's token webhook can take a second, which the request would
 /// otherwise spend at the apiserver.

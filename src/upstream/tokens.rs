@@ -78,7 +78,10 @@ pub(crate) enum Standing {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Review {
     Wanted,
-    Running,
+    /// Requests wait for a token's first review. They do not wait again for the repeat of one that has failed lately.
+    Running {
+        is_repeat: bool,
+    },
     /// Until then no other is made.
     Done(Instant),
     /// The token is named by its claims.
@@ -131,7 +134,7 @@ impl Tokens {
         table.accepted.insert(record.hash, record.clone());
         record.name_by_claims(&table.issuers);
         let mut state = record.state.edit();
-        if state.standing == Standing::Refused && state.user.is_none() && state.review != Review::Running {
+        if state.standing == Standing::Refused && state.user.is_none() && !state.review.is_running() {
             state.review = Review::Wanted;
         }
         state.standing = Standing::Accepted;
@@ -141,8 +144,8 @@ impl Tokens {
         if is_accepted { &self.accepted_reviews } else { &self.unproven_reviews }
     }
 
-    /// Ends what `begin_review` began. Returns when the next review is due, if this one has left something unknown.
-    pub(crate) fn end_review(&self, record: &TokenRecord, found: Option<UserInfo>, now: Instant) -> Option<Instant> {
+    /// Ends what `begin_review` began.
+    pub(crate) fn end_review(&self, record: &TokenRecord, found: Option<UserInfo>, now: Instant) {
         if let (Some(found), Some((issuer, claimed))) = (&found, &record.account)
             && found.name == claimed.name
             && let mut table = self.table.lock()
@@ -153,18 +156,16 @@ impl Tokens {
         }
         let mut state = record.state.edit();
         let is_whole = found.as_ref().is_some_and(|found| found.groups.is_some());
-        let mut retry = None;
-        if state.review == Review::Running {
+        if state.review.is_running() {
             // A name alone does not replace the groups of an earlier review.
             let is_news =
                 |found: &UserInfo| is_whole || state.user.as_ref().is_none_or(|known| known.name != found.name);
             state.user = found.filter(is_news).map(Arc::new).or(state.user.take());
-            retry = (!is_whole).then(|| now + state.retries.next_pause());
-            state.review = Review::Done(retry.unwrap_or(now + NAME_LIFETIME));
+            let pause = if is_whole { NAME_LIFETIME } else { state.retries.next_pause() };
+            state.review = Review::Done(now + pause);
         }
         drop(state);
         self.reviewed.notify_waiters();
-        retry
     }
 
     /// Returns when none of these awaits its name, or after `NAME_WAIT`.
@@ -186,10 +187,9 @@ impl Tokens {
         let mut unnamed = Unnamed::default();
         for (_, record) in self.table.lock().accepted.iter() {
             let state = record.state.load();
-            let is_recent = matches!(state.review, Review::Done(due) if now < due + NAME_LIFETIME);
-            if state.standing == Standing::Accepted && is_recent || Arc::strong_count(record) > 1 {
+            if state.is_lately_reviewed(now) || Arc::strong_count(record) > 1 {
                 unnamed.without_name += usize::from(state.user.is_none());
-                unnamed.without_groups += usize::from(state.user.as_ref().is_none_or(|user| user.groups.is_none()));
+                unnamed.without_groups += usize::from(record.lacks_groups());
             }
         }
         unnamed
@@ -219,6 +219,11 @@ impl TokenRecord {
         self.state.load().user.clone()
     }
 
+    /// True also if it has no name.
+    pub(crate) fn lacks_groups(&self) -> bool {
+        self.state.load().user.as_ref().is_none_or(|user| user.groups.is_none())
+    }
+
     pub(crate) fn wants_review(&self, now: Instant) -> bool {
         self.state.load().review.is_due(now)
     }
@@ -228,18 +233,19 @@ impl TokenRecord {
         let mut state = self.state.edit();
         let is_due = state.review.is_due(now);
         if is_due {
-            state.review = Review::Running;
+            let is_repeat = state.is_lately_reviewed(now);
+            state.review = Review::Running { is_repeat };
         }
         is_due
     }
 
     pub(crate) fn is_in_review(&self) -> bool {
-        self.state.load().review == Review::Running
+        self.state.load().review.is_running()
     }
 
     pub(crate) fn awaits_name(&self) -> bool {
         let state = self.state.load();
-        state.review == Review::Running && state.user.is_none()
+        state.review == Review::Running { is_repeat: false } && state.user.is_none()
     }
 
     fn name_by_claims(&self, issuers: &HashSet<u64>) {
@@ -250,7 +256,18 @@ impl TokenRecord {
     }
 }
 
+impl TokenState {
+    /// Whether the token is accepted, and its next review is not long overdue, as it is for one that is out of use.
+    fn is_lately_reviewed(&self, now: Instant) -> bool {
+        self.standing == Standing::Accepted && matches!(self.review, Review::Done(due) if now < due + NAME_LIFETIME)
+    }
+}
+
 impl Review {
+    fn is_running(self) -> bool {
+        matches!(self, Self::Running { .. })
+    }
+
     fn is_due(self, now: Instant) -> bool {
         self == Self::Wanted || matches!(self, Self::Done(due) if due <= now)
     }
@@ -304,10 +321,11 @@ mod tests {
             [(None, (1, 1)), (name_alone(), (0, 1)), (Some(user("carol")), (0, 0)), (name_alone(), (0, 0))]
         {
             assert!(record.begin_review(now));
-            let due = tokens.end_review(&record, found, now).unwrap_or(now + NAME_LIFETIME);
+            assert_eq!(record.awaits_name(), counts == (1, 1), "only the first review is waited for");
+            tokens.end_review(&record, found, now);
             let Unnamed { without_name, without_groups } = tokens.unnamed(now);
             assert_eq!(((without_name, without_groups), record.wants_review(now)), (counts, false));
-            now = due;
+            now += NAME_LIFETIME;
         }
     }
 }

@@ -6,6 +6,7 @@ use tokio::time::{sleep, timeout};
 use super::call::Call;
 use super::identify::AuthContext;
 use crate::k8s::request::Class;
+use crate::proxy::context::Initiator;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::timing::{IMPATIENT_DELAY, TOKEN_GATE_TIMEOUT};
 use crate::upstream::connection::Sharing;
@@ -21,6 +22,10 @@ pub(super) struct Turn<'a> {
 }
 
 pub(super) async fn wait_for_turn<'a>(call: &'a Call, auth: &mut AuthContext) -> Result<Turn<'a>, Refusal> {
+    // A client that uses up its own limits must not hold up the review of its token, and so get past a block.
+    if matches!(call.context.initiator, Initiator::Proxy { .. }) && call.context.info.class == Class::Short {
+        return Ok(Turn::default());
+    }
     let size = call.head_size();
     if call.context.hold_head(size) > MAX_OPEN_HEAD_BYTES.max(2 * size) {
         return Err(Refusal::TooManyHeads);

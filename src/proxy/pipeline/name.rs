@@ -17,7 +17,7 @@ use super::call::{Call, Forwarded, Phases};
 use super::identify::AuthContext;
 use crate::k8s::identity::possible_tokens;
 use crate::k8s::jwt::Jwt;
-use crate::k8s::request::RequestInfo;
+use crate::k8s::request::{Class, RequestInfo};
 use crate::k8s::review::{IMPERSONATION, LIVEZ, REVIEW, REVIEWS, UserInfo};
 use crate::k8s::status::has_passed_authentication;
 use crate::net::body::InboundBody;
@@ -27,13 +27,16 @@ use crate::proxy::identity::{Identity, names_of};
 use crate::proxy::permit;
 use crate::telemetry::Throttle;
 use crate::upstream::connection::ReplayBody;
-use crate::upstream::timing::{REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE};
+use crate::upstream::timing::{
+    REVIEW_CHECK_INTERVAL, REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE,
+};
 use crate::upstream::{Backend, PickHints, Standing, TokenRecord, WorkKind};
 
 /// Of a review's answer. A user can have thousands of groups.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 /// Asks for one token's name, in the name of the connection that sent it.
+#[derive(Clone)]
 struct Reviewer<P> {
     conn: Weak<DownstreamConn>,
     record: Arc<TokenRecord>,
@@ -46,7 +49,13 @@ struct Reviewer<P> {
 
 /// Has the request's tokens reviewed, and waits briefly for that.
 pub(super) async fn wait(call: &Call, phases: impl Phases) {
-    call.context.conn.pool.tokens.until_reviewed(&review(call, None, phases)).await;
+    let records: Vec<_> = Reviewer::all(call, phases)
+        .map(|reviewer| {
+            reviewer.start(None);
+            reviewer.record
+        })
+        .collect();
+    call.context.conn.pool.tokens.until_reviewed(&records).await;
 }
 
 /// Records what an answer shows of the request's token, and has the token reviewed if its name is due.
@@ -59,111 +68,120 @@ pub(super) fn note_answer(call: &Call, auth: &AuthContext, answer: Option<&Forwa
         Identity::Token(token) if is_authenticated => context.conn.pool.tokens.note_accepted(&token.record),
         _ => {}
     }
-    let is_due = match &auth.identity {
-        Identity::Token(token) => token.record.wants_review(context.started),
+    let is_stream = is_authenticated && context.info.class != Class::Short;
+    let is_wanted = match &auth.identity {
+        Identity::Token(token) => {
+            token.record.wants_review(context.started) || is_stream && token.record.lacks_groups()
+        }
         identity => matches!(identity, Identity::UnclearToken),
     };
-    // These two probably came from behind authentication too, and the review will tell.
-    if is_due && (is_authenticated || matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) {
-        review(call, Some(in_flight.backend()), phases);
+    // A 403 or a 404 probably came from behind authentication too, and the review will tell.
+    if is_wanted && (is_authenticated || matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) {
+        for reviewer in Reviewer::all(call, phases) {
+            reviewer.start(Some(in_flight.backend()));
+            if is_stream {
+                tokio::task::spawn_local(reviewer.repeat_while_open(Rc::downgrade(context)));
+            }
+        }
     }
 }
 
-/// Starts the reviews that are due for a request's tokens, and returns the records of all of them.
-fn review(
-    Call { head, context, .. }: &Call,
-    backend: Option<&Arc<Backend>>,
-    phases: impl Phases,
-) -> Vec<Arc<TokenRecord>> {
-    let start = |sent: &[u8]| {
-        let record = context.conn.token(sent).record.clone();
-        if record.wants_review(Instant::now()) {
-            let issued = Jwt::parse(sent).map_or_else(|| sent.to_vec(), |jwt| jwt.compact());
-            let authorization = HeaderValue::from_bytes(&[b"Bearer ", &*issued].concat()).ok()?;
-            let uri = Uri::builder().scheme("https").authority(head.uri.authority()?.as_str()).path_and_query("/");
-            let (conn, record, phases) = (Rc::downgrade(&context.conn), record.clone(), phases.clone());
-            Reviewer { conn, record, authorization, uri: uri.build().ok()?, phases }.start(backend.cloned());
-        }
-        Some(record)
-    };
-    possible_tokens(&head.headers).filter_map(|sent| start(&sent)).collect()
-}
-
 impl<P: Phases> Reviewer<P> {
-    /// In a task of its own, which tries again for as long as the connection lives and something is left unknown.
-    /// With the queue full it does nothing, and the token's next request tries.
-    fn start(self, backend: Option<Arc<Backend>>) {
-        let Some(conn) = self.conn.upgrade() else { return };
+    /// One for each of a request's tokens.
+    fn all(Call { head, context, .. }: &Call, phases: P) -> impl Iterator<Item = Self> {
+        possible_tokens(&head.headers).filter_map(move |sent| {
+            let issued = Jwt::parse(&sent).map_or_else(|| sent.to_vec(), |jwt| jwt.compact());
+            let uri = Uri::builder().scheme("https").authority(head.uri.authority()?.as_str()).path_and_query("/");
+            Some(Self {
+                conn: Rc::downgrade(&context.conn),
+                record: context.conn.token(&sent).record.clone(),
+                authorization: HeaderValue::from_bytes(&[b"Bearer ", &*issued].concat()).ok()?,
+                uri: uri.build().ok()?,
+                phases: phases.clone(),
+            })
+        })
+    }
+
+    /// A failed review is repeated at the token's next request, and a stream's client may never make one.
+    async fn repeat_while_open(self, stream: Weak<RequestContext>) {
+        while stream.strong_count() > 0 && self.record.lacks_groups() {
+            self.start(None);
+            sleep(REVIEW_CHECK_INTERVAL).await;
+        }
+    }
+
+    /// Starts a review in a task of its own, if one is due and the queue has room.
+    fn start(&self, backend: Option<&Arc<Backend>>) {
+        let Some(conn) = self.conn.upgrade().filter(|_| self.record.wants_review(Instant::now())) else { return };
         let is_accepted = self.record.standing() == Standing::Accepted;
         let Ok(place) = conn.pool.tokens.review_queue(is_accepted).places.clone().try_acquire_owned() else { return };
         if !self.record.begin_review(Instant::now()) {
             return;
         }
+        let (reviewer, backend) = (self.clone(), backend.cloned());
         tokio::task::spawn_local(async move {
-            let tokens = &conn.pool.tokens;
-            let turn = tokens.review_queue(is_accepted).turns.acquire().await;
+            let turn = conn.pool.tokens.review_queue(is_accepted).turns.acquire().await;
             // Another account's review may have named it meanwhile.
-            if !self.record.is_in_review() {
+            if !reviewer.record.is_in_review() {
                 return;
             }
             let turn_ends = tokio::time::Instant::now() + REVIEW_SPACING;
-            let found = timeout(REVIEW_TIMEOUT, Box::pin(self.ask(&conn, backend))).await.ok().flatten();
-            let retry = self.conclude(&conn, found);
+            let found = timeout(REVIEW_TIMEOUT, Box::pin(reviewer.ask(&conn, backend))).await.ok().flatten();
+            reviewer.conclude(&conn, found);
             sleep_until(turn_ends).await;
             drop((turn, place));
-            drop(conn);
-            if let Some(due) = retry.filter(|_| self.record.standing() != Standing::Refused) {
-                sleep_until(due.into()).await;
-                self.start(None);
-            }
         });
     }
 
-    /// Returns when to try again, if at all.
-    fn conclude(&self, conn: &DownstreamConn, found: Option<UserInfo>) -> Option<Instant> {
+    fn conclude(&self, conn: &DownstreamConn, found: Option<UserInfo>) {
         static WARNINGS: Throttle = Throttle::new();
-        let (pool, rules) = (&conn.pool, permit::rules_in_force());
-        let is_ruled = found.as_ref().is_some_and(|user| rules.name_any(&pool.name, &names_of(user)));
-        let (has_name, retry) = (found.is_some(), pool.tokens.end_review(&self.record, found, Instant::now()));
-        if is_ruled {
+        let (pool, names) = (&conn.pool, found.as_ref().map(names_of));
+        pool.tokens.end_review(&self.record, found, Instant::now());
+        // The rules are read after the name is stored, so a rule that comes meanwhile is seen here or sees the name.
+        let rules = permit::rules_in_force();
+        if names.is_some_and(|names| rules.name_any(&pool.name, &names)) {
             permit::review_for_new_name();
         }
-        if retry.is_some()
+        if self.record.lacks_groups()
             && self.record.standing() == Standing::Accepted
             && rules.name_users(&pool.name)
             && let Some(count) = WARNINGS.due()
         {
-            let unknown = if has_name { "groups" } else { "name" };
+            let unknown = if self.record.user().is_some() { "groups" } else { "name" };
             let fix = "look for an admission webhook that fails SelfSubjectReviews, or block by token: or address:";
             tracing::warn!(pool = &*pool.name, client = %conn.info.peer, count, fix, "the apiserver does not tell a token's {unknown}, so block rules can miss it");
         }
-        retry
     }
 
     /// By a SelfSubjectReview. If that fails or hangs, a refused impersonation still quotes the name.
     async fn ask(&self, conn: &Rc<DownstreamConn>, backend: Option<Arc<Backend>>) -> Option<UserInfo> {
-        let pick = || Some(conn.pool.pick(WorkKind::Request, &PickHints::default())?.backend().clone());
-        let backend = backend.or_else(pick)?;
-        let by_impersonation = async || {
+        let pick = |avoided| {
+            let in_flight = conn.pool.pick(WorkKind::Request, &PickHints { avoided, ..PickHints::default() })?;
+            Some(in_flight.backend().clone())
+        };
+        let backend = backend.or_else(|| pick(Vec::new()))?;
+        let by_impersonation = async |backend: &Arc<Backend>| {
             let headers = HeaderMap::from_iter([IMPERSONATION]);
-            UserInfo::of_refusal(&self.send(conn, &backend, (Method::GET, LIVEZ), headers, "").await?)
+            UserInfo::of_refusal(&self.send(conn, backend, (Method::GET, LIVEZ), headers, "").await?)
         };
         let by_review = async {
             let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
             UserInfo::of_review(&self.send(conn, &backend, (Method::POST, REVIEWS), headers, REVIEW).await?)
         };
-        let is_urgent = permit::rules_in_force().name_users(&conn.pool.name);
+        let is_urgent = self.record.awaits_name() && permit::rules_in_force().name_users(&conn.pool.name);
         let patience = if is_urgent { URGENT_REVIEW_PATIENCE } else { REVIEW_PATIENCE };
         let meanwhile = async {
             sleep(patience).await;
-            let name = by_impersonation().await;
-            // If authentication was what took the time, the review is about to end too, and has the groups.
-            sleep(patience).await;
+            let name = by_impersonation(&backend).await;
+            // If authentication was what took the time, the review is about to end too, and has the groups. Of a
+            // user who may impersonate, only the review tells anything.
+            sleep(if name.is_some() { patience } else { REVIEW_PATIENCE }).await;
             name
         };
         tokio::select! {
             found = by_review => match found {
-                None if self.record.standing() != Standing::Refused => by_impersonation().await,
+                // The fault may be this backend's alone.
+                None if self.record.standing() != Standing::Refused => by_impersonation(&pick(vec![backend.id])?).await,
                 found => found,
             },
             name = meanwhile => name,

@@ -90,6 +90,63 @@ async fn a_rule_that_cannot_be_enforced_says_so_and_a_late_name_ends_what_it_den
 }
 
 #[tokio::test]
+async fn a_stream_is_named_late_though_its_tokens_first_connection_has_closed() {
+    let rig = Rig::with(1).set("log.access", true).start().await;
+    break_reviews(&rig, || Reply::status(500, "InternalError", "webhook"), true);
+    assert_eq!(who(&rig, "token-carol").await, "address:127.0.0.1/32");
+    let streams = OpenStreams::of(&rig, &rig.dial().token("token-carol")).await;
+    block(&rig, "user:carol").await;
+    rig.backends[0].behave(|backend| backend.script(|_| None));
+    streams.assert_end("user:carol").await;
+}
+
+#[tokio::test]
+async fn a_slow_webhook_does_not_keep_a_users_groups_from_the_rules() {
+    let rig = Rig::with(1).set("pools.api.block", json!(["group:contractors"])).start().await;
+    break_reviews(&rig, || Reply::Hold, false);
+    let carol = rig.dial().token("token-carol");
+    let mut watch = carol.h2().await.stream(PODS).await;
+    let webhook = async {
+        loop {
+            let mut review = rig.backends.held().await;
+            tokio::time::sleep(std::time::Duration::from_millis(700)).await;
+            let user = json!({"username": "carol", "groups": ["contractors"]});
+            review.reply(Reply::json(201, &json!({"status": {"userInfo": user}})));
+        }
+    };
+    tokio::select! { () = webhook => {}, end = watch.rest() => assert!(end.is_err()) }
+    assert_eq!(status_for(&carol).await, 403);
+}
+
+#[tokio::test]
+async fn a_client_cannot_hold_up_its_own_review() {
+    let rig = Rig::with(1).set("pools.api.block", json!(["user:carol"])).set("pools.api.protect", false).start().await;
+    let client = rig.dial().h2().await;
+    // As many anonymous requests as one connection may have unanswered.
+    let unanswered = join_all((0..100).map(|_| client.send(Call::get("/api/v1/slows").hold())));
+    let hers = async {
+        until("all to be held", async || rig.backends.seen("slows").len() == 100).await;
+        client.send(Call::get("/api").token("token-carol")).await
+    };
+    tokio::select! { _ = unanswered => panic!("they were held"), answer = hers => assert_eq!(answer.status, 403) }
+}
+
+#[tokio::test]
+async fn one_backend_that_fails_reviews_lets_no_blocked_user_in() {
+    let rig = Rig::with(2).set("pools.api.block", json!(["user:carol"])).start().await;
+    rig.backends[0].behave(|backend| {
+        backend.script(|seen| seen.headers.contains_key("authorization").then(|| Reply::status(500, "Broken", "")));
+    });
+    rig.backends[1].behave(|backend| {
+        let refusal = || Reply::status(403, "Forbidden", r#"users "x" is forbidden: User "carol" cannot impersonate"#);
+        backend.script(move |seen| seen.headers.contains_key("impersonate-user").then(refusal));
+    });
+    for round in 0..4 {
+        assert_eq!(status_for(&rig.dial().token(&format!("token-carol.{round}"))).await, 403, "round {round}");
+    }
+}
+
+#[tokio::test]
 async fn one_review_names_an_issuers_service_accounts_unless_the_apiserver_calls_them_something_else() {
     let rig = Rig::with(1).set("log.access", true).set("pools.api.block", json!(["user:mallory"])).start().await;
     let pods: Vec<_> =
