@@ -93,19 +93,30 @@ async fn a_flood_waits_and_is_named_while_other_requests_pass() {
 }
 
 #[tokio::test]
-async fn a_read_that_is_no_list_waits_once_it_has_proved_slow_but_only_behind_itself() {
+async fn a_read_of_one_object_waits_once_it_has_proved_slow_but_only_behind_itself() {
+    const SECRET: &str = "/api/v1/namespaces/a/secrets/large";
     let rig = with_full_cores(Rig::with(1)).await;
     let flood = user(&rig, "flood").await;
-    for target in ["/metrics", "/apis/coordination.k8s.io/v1/namespaces/a/leases/b"] {
+    for target in [SECRET, "/apis/coordination.k8s.io/v1/namespaces/a/leases/b"] {
         let answer = send(&flood, target, 1).remove(0);
         let mut held = rig.backends.held().await;
         pause(1200).await;
         held.reply(small());
         answer.await.unwrap();
     }
-    let _reads = send(&flood, "/metrics", FLOOD);
+    let _reads = send(&flood, SECRET, FLOOD);
     let _running = only_running(&rig).await;
     flood.get("/apis/coordination.k8s.io/v1/namespaces/a/leases/b").await.backend();
+}
+
+#[tokio::test]
+async fn the_first_wave_of_a_flood_waits_even_if_it_is_no_list() {
+    let rig = with_full_cores(Rig::with(1)).await;
+    let flood = user(&rig, "flood").await;
+    let _reads = send(&flood, "/metrics", FLOOD);
+    let _running = only_running(&rig).await;
+    assert!(gauge(&rig, "queued").await > 0);
+    flood.get("/version").await.backend();
 }
 
 #[tokio::test]

@@ -31,7 +31,7 @@ pub(super) async fn place(
     let (mut key, mut ticket) = (key_of(call, auth), None);
     let in_flight = match (&context.initiator, key) {
         (Initiator::Proxy { backend, kind }, _) => Some(InFlightGuard::new(backend.clone(), *kind)),
-        (Initiator::Client, Some(read)) if pool.costs.is_costly(read, context.info.is_list) => {
+        (Initiator::Client, Some(read)) if pool.costs.is_costly(read, may_be_large(&context.info)) => {
             let in_flight = Box::pin(wait_for_slot(call, auth, hints, phases, &mut ticket)).await?;
             // Its token may have got a name meanwhile.
             key = key_of(call, auth);
@@ -68,6 +68,11 @@ fn key_of(call: &Call, auth: &AuthContext) -> Option<u64> {
     let is_read = info.is_list || info.class == Class::Short && info.is_plain_read();
     (is_read && auth.binding.config.protect != ProtectMode::Off && matches!(initiator, Initiator::Client))
         .then(|| read_key(&client(&call.context), info.verb, &call.head))
+}
+
+/// Only a single object has a limit on its size.
+fn may_be_large(info: &RequestInfo) -> bool {
+    info.is_list || info.non_resource_path().is_some()
 }
 
 async fn wait_for_slot(

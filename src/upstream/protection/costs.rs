@@ -19,10 +19,10 @@ impl Costs {
         Self(Cache::new(MAX_KNOWN_READS))
     }
 
-    /// A list is costly until it has been quick, since hundreds can come before the first has ended. Any other read is
-    /// quick until it has been slow.
-    pub(crate) fn is_costly(&self, key: u64, is_list: bool) -> bool {
-        self.0.get(&key).unwrap_or(is_list)
+    /// A read that may be of any size is costly until it has been quick, since hundreds can come before the first has
+    /// ended. One of a single object is quick until it has been slow.
+    pub(crate) fn is_costly(&self, key: u64, may_be_large: bool) -> bool {
+        self.0.get(&key).unwrap_or(may_be_large)
     }
 
     pub(super) fn learn(&self, key: u64, is_costly: bool) {

@@ -69,7 +69,7 @@ pub(crate) struct Gate {
     is_enforcing: bool,
     limiters: BTreeMap<BackendId, Limiter>,
     queue: FairQueue<ReadId>,
-    reads: HashMap<ReadId, (CostlyRead, Option<BackendId>)>,
+    reads: HashMap<ReadId, (CostlyRead, Option<Slot>)>,
     /// The reads in the queue, by arrival.
     waiters: BTreeMap<u64, (ReadId, Instant, Box<dyn Waiter>)>,
     /// How many of `reads` have each key.
@@ -79,15 +79,24 @@ pub(crate) struct Gate {
     arrivals: u64,
 }
 
+#[derive(Clone, Copy)]
+struct Slot {
+    backend: BackendId,
+    /// A newcomer has taken it past the limit.
+    is_spare: bool,
+}
+
 pub(crate) struct Limiter {
     bic: Bic,
     distress: Distress,
     in_flight: usize,
+    /// How many of those in flight have a spare slot.
+    spares_taken: usize,
 }
 
 impl Limiter {
     fn new(now: Instant) -> Self {
-        Self { bic: Bic::new(now), distress: Distress::new(now), in_flight: 0 }
+        Self { bic: Bic::new(now), distress: Distress::new(now), in_flight: 0, spares_taken: 0 }
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -103,13 +112,32 @@ impl Limiter {
         self.bic.has_been_cut() || self.distress.is_near()
     }
 
-    /// A client with nothing in flight may go a little past the limit, so that it need not wait for a flood's list to end.
+    /// Slots past the limit for newcomers, the clients with nothing in flight, so that they need not wait for a flood's
+    /// list to end.
+    fn spares(&self) -> usize {
+        self.limit().div_ceil(4)
+    }
+
+    /// A cut leaves more reads in flight than the limit, maybe for seconds. Those take no spare slot from a newcomer.
     fn has_room(&self, for_newcomer: bool) -> bool {
-        self.in_flight < self.limit() + if for_newcomer { self.limit().div_ceil(4) } else { 0 }
+        !self.is_reached(!for_newcomer) || for_newcomer && self.spares_taken < self.spares()
     }
 
     fn is_reached(&self, has_queue: bool) -> bool {
-        !self.has_room(!has_queue)
+        self.in_flight >= self.limit() + if has_queue { 0 } else { self.spares() }
+    }
+
+    /// Returns whether the slot is a spare one.
+    fn take_slot(&mut self, for_newcomer: bool) -> bool {
+        let is_spare = for_newcomer && self.in_flight >= self.limit();
+        self.in_flight += 1;
+        self.spares_taken += usize::from(is_spare);
+        is_spare
+    }
+
+    fn free_slot(&mut self, is_spare: bool) {
+        self.in_flight -= 1;
+        self.spares_taken -= usize::from(is_spare);
     }
 
     fn advance(&mut self, now: Instant, has_queue: bool) {
@@ -146,12 +174,12 @@ impl Gate {
     /// Charges its client for the backend time that it `took`.
     pub(crate) fn finish(&mut self, now: Instant, id: ReadId, took: Duration) {
         self.dequeue(id);
-        let Some((read, backend)) = self.reads.remove(&id) else { return };
+        let Some((read, slot)) = self.reads.remove(&id) else { return };
         if self.open.get_mut(&read.key).is_some_and(|open| std::mem::replace(open, *open - 1) == 1) {
             self.open.remove(&read.key);
         }
-        if let Some(backend) = backend {
-            self.limiters.entry(backend).and_modify(|limiter| limiter.in_flight -= 1);
+        if let Some(Slot { backend, is_spare }) = slot {
+            self.limiters.entry(backend).and_modify(|limiter| limiter.free_slot(is_spare));
             self.queue.update(&read.who, |it| (it.in_flight, it.used) = (it.in_flight - 1, it.used + took));
         }
         self.serve(now);
@@ -267,8 +295,8 @@ impl Gate {
         let is_newcomer = self.queue.in_flight(&read.who) == 0;
         let has_room = |backend| is_exempt || self.limiters.get(&backend).is_none_or(|it| it.has_room(is_newcomer));
         let Some(backend) = waiter.try_start(&has_room) else { return false };
-        *slot = Some(backend);
-        self.limiters.entry(backend).or_insert_with(|| Limiter::new(now)).in_flight += 1;
+        let is_spare = self.limiters.entry(backend).or_insert_with(|| Limiter::new(now)).take_slot(is_newcomer);
+        *slot = Some(Slot { backend, is_spare });
         self.queue.update(&read.who, |share| share.in_flight += 1);
         self.dequeue(id);
         true

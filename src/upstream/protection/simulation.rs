@@ -308,6 +308,18 @@ fn quick_reads_never_wait_a_newcomer_goes_first_and_two_floods_share_evenly() {
 }
 
 #[test]
+fn a_newcomer_does_not_wait_for_the_reads_that_got_in_before_a_cut() {
+    for seed in SEEDS {
+        let mut world = World::new(seed, 8, 1);
+        world.run(3.0).with(Client { cpu: 10.0, ..flood(300) }).run(3.0);
+        let limiter = world.instances[0].gate.limiter(BackendId(0)).unwrap();
+        assert!(limiter.in_flight() > 2 * limiter.limit(), "{seed}");
+        let Client { served, longest_wait, .. } = world.with(Client { cpu: 0.1, ..flood(1) }).run(3.0).clients[1];
+        assert!(served > 1 && longest_wait <= STEP + 1e-6, "{seed}: {served} served, after {longest_wait} s");
+    }
+}
+
+#[test]
 fn only_in_distress_are_waits_bounded_in_time_and_number_and_the_longest_queue_loses() {
     let mut world = World::new(1, 2, 1);
     world.run(3.0).with(Client { is_burst: true, cpu: 5.0, ..flood(4300) }).with(flood(5)).run(2.0);
