@@ -27,7 +27,7 @@ async fn requests_that_have_no_answer_yet_outrank_many_quiet_watches() {
     let rig = Rig::with(1).set("workers", 2).start().await;
     let (idle, mut watches) = (user(&rig, "idle").await, Vec::new());
     for _ in 0..50 {
-        watches.push(idle.stream("/api/v1/nodes?watch=true").await);
+        watches.push(idle.stream("/api/v1/nodes?watch=true&resourceVersion=100").await);
     }
     first(&rig, "the watches", |client| client["watches"] == 50 && client["mostly"] == "watch nodes").await;
 
