@@ -43,7 +43,12 @@ pub(crate) struct LoadtestArgs {
 }
 
 pub(crate) fn run(args: LoadtestArgs) -> Exit {
+    let page = args.html.as_ref().and_then(|path| path.canonicalize().ok());
+    let is_page = |result: &&PathBuf| page.is_some() && result.canonicalize().ok() == page;
     let passed = match &args.compare[..] {
+        _ if let Some(result) = args.compare.iter().chain(&args.merge).find(is_page) => {
+            Err(format!("--html would overwrite the result {}: name another file", result.display()))
+        }
         [before, after] => compare(before, after, &args),
         _ if !args.merge.is_empty() => merge(&args),
         _ => measure(&args),

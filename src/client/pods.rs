@@ -84,7 +84,8 @@ impl KubeClient {
         selector: &str,
         container: Option<&str>,
     ) -> Result<Vec<PodContainer>, Fault> {
-        let path = format!("{}?labelSelector={}&limit={MAX_PODS}", self.pods_path(), escape(selector));
+        let (pods, labels) = (self.pods_path(), escape(selector));
+        let path = format!("{pods}?labelSelector={labels}&fieldSelector=status.phase%3DRunning&limit={MAX_PODS}");
         let list: PodList = self.json(&self.get(&path).await?).await?;
         let running: Vec<_> = (list.items.into_iter())
             .filter(|pod| pod.status.phase.as_deref() == Some("Running") && pod.metadata.deletion_timestamp.is_none())

@@ -186,6 +186,10 @@ async fn a_merge_says_each_thing_once_and_tells_of_a_generator_that_ended_early(
     assert_eq!(merged["thresholds_exceeded"], json!(["in one generator, a p99 of 60 ms"]));
     let overlap = "the generators all ran together for only 5 of 60 s, so otherwise the load was less than this sum";
     assert_eq!(merged["warnings"], json!(["busy 60%", overlap]));
+
+    let outcome = demo.files.apilb(&["loadtest", "--merge", "long", "--html", "./long"]).await;
+    assert_eq!(outcome.stderr, "error: --html would overwrite the result long: name another file\n");
+    demo.files.apilb(&["loadtest", "--compare", "long", "short"]).await.success();
 }
 
 #[tokio::test]
