@@ -2,6 +2,8 @@
 //!
 //! Admission can block a review, so a name is never needed to get in. One that comes late ends what a rule denies.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
@@ -34,6 +36,14 @@ use crate::upstream::{Backend, PickHints, Standing, TokenRecord, WorkKind};
 
 /// Of a review's answer. A user can have thousands of groups.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+/// An open stream, and its target for the sake of the host.
+type OpenStream = (Weak<RequestContext>, Uri);
+
+thread_local! {
+    /// This worker's streams whose token lacks its groups, by the token's record. One task serves each entry.
+    static UNNAMED: RefCell<HashMap<*const TokenRecord, Vec<OpenStream>>> = RefCell::default();
+}
 
 /// Asks for one token's name, in the name of the connection that sent it.
 #[derive(Clone)]
@@ -80,7 +90,7 @@ pub(super) fn note_answer(call: &Call, auth: &AuthContext, answer: Option<&Forwa
         for reviewer in Reviewer::all(call, phases) {
             reviewer.start(Some(in_flight.backend()));
             if is_stream {
-                tokio::task::spawn_local(reviewer.repeat_while_open(Rc::downgrade(context)));
+                reviewer.repeat_while_open(context);
             }
         }
     }
@@ -103,11 +113,34 @@ impl<P: Phases> Reviewer<P> {
     }
 
     /// A failed review is repeated at the token's next request, and a stream's client may never make one.
-    async fn repeat_while_open(self, stream: Weak<RequestContext>) {
-        while stream.strong_count() > 0 && self.record.lacks_groups() {
-            self.start(None);
-            sleep(REVIEW_CHECK_INTERVAL).await;
+    fn repeat_while_open(mut self, stream: &Rc<RequestContext>) {
+        let is_first = UNNAMED.with_borrow_mut(|unnamed| {
+            let streams = unnamed.entry(Arc::as_ptr(&self.record)).or_default();
+            streams.push((Rc::downgrade(stream), self.uri.clone()));
+            streams.len() == 1
+        });
+        if is_first {
+            tokio::task::spawn_local(async move {
+                while let Some((stream, uri)) = self.unnamed_stream() {
+                    (self.conn, self.uri) = (Rc::downgrade(&stream.conn), uri);
+                    drop(stream);
+                    self.start(None);
+                    sleep(REVIEW_CHECK_INTERVAL).await;
+                }
+            });
         }
+    }
+
+    /// One of the token's open streams, for as long as it lacks its groups. `None` has removed its entry.
+    fn unnamed_stream(&self) -> Option<(Rc<RequestContext>, Uri)> {
+        UNNAMED.with_borrow_mut(|unnamed| {
+            let key = Arc::as_ptr(&self.record);
+            let mut streams = unnamed.remove(&key).filter(|_| self.record.lacks_groups())?;
+            streams.retain(|(stream, _)| stream.strong_count() > 0);
+            let found = streams.last().and_then(|(stream, uri)| Some((stream.upgrade()?, uri.clone())))?;
+            unnamed.insert(key, streams);
+            Some(found)
+        })
     }
 
     /// Starts a review in a task of its own, if one is due and the queue has room.
