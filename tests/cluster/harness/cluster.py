@@ -40,6 +40,8 @@ class Cluster:
             seconds=120,
             every=0.5,
         )
+        # An exec works before the kubelet has reported the pod's phase, which doctor and loadtest go by.
+        wait_for(f"the pod {name} to be Running", lambda: "Running" in kubectl("get", "pod", name), seconds=60)
 
     def wait_ready(self) -> None:
         for proxy in self.proxies.values():
