@@ -1,7 +1,6 @@
 """The comparison in front of real apiservers. benches/compare runs this in the cluster suite's namespaces."""
 
 import os
-import shutil
 import sys
 import time
 from functools import partial
@@ -10,12 +9,11 @@ from comparison import cost
 from comparison.main import bench, parse
 from comparison.proxies import Proxy
 from comparison.rig import Rig
-from harness import PKI, cluster, flood, issue_client
+from harness import cluster, flood
+from real_keys import use_cluster_keys
 
 POD = "/api/v1/namespaces/default/pods/box"
 OBJECTS = 1000
-# The rig's name for each of the cluster's certificates.
-CERTIFICATES = {"ca": "ca", "server": "apiserver", "front-proxy": "front-proxy-client", "user": "bench"}
 
 
 def main() -> int:
@@ -23,11 +21,7 @@ def main() -> int:
         # The cluster's processes inherit this, which keeps them off the load balancer's core.
         os.sched_setaffinity(0, rig.cpus[:-1])
         flood.prepare(OBJECTS // rig.shrink)
-        issue_client("bench", "/O=dev/CN=bench")
-        for ours, theirs in CERTIFICATES.items():
-            for part in ("crt", "key"):
-                shutil.copy(PKI / f"{theirs}.{part}", rig.folder / f"{ours}.{part}")
-        rig.bundle_keys()
+        use_cluster_keys(rig)
         cost.print_comparison_head(rig)
         units = {"apiserver-request": "CPU µs a GET of a pod", "apiserver-wait": "µs that a lone client waits for it"}
         cost.print_comparison(rig.terminating, units, rig.best_medians("pod", rig.terminating, partial(pod, rig)))

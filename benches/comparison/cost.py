@@ -21,6 +21,15 @@ def request_wait(rig: Rig, proxy: Server) -> float:
     return (time.monotonic() - began) * 1e6 / count
 
 
+def request_http1(rig: Rig, proxy: Server) -> float:
+    return requests_cpu(rig, proxy, SMALL, 40_000 // rig.shrink, "--clients=32", "--h1")
+
+
+def write(rig: Rig, proxy: Server) -> float:
+    options = ("--clients=16", "--max-concurrent-streams=4", f"--data={rig.folder}/body")
+    return requests_cpu(rig, proxy, "/api/v1/namespaces/default/events", 15_000 // rig.shrink, *options)
+
+
 def large_list(rig: Rig, proxy: Server) -> float:
     return requests_cpu(rig, proxy, LARGE, 400 // rig.shrink, "--clients=4") / LARGE_MIB
 
@@ -38,12 +47,20 @@ def handshake(rig: Rig, proxy: Server) -> float:
     return (proxy.cpu_us() - before) / count
 
 
-def watch_event(rig: Rig, proxy: Server) -> float:
-    return streams_cpu(rig, proxy, "watch", 1000 // rig.shrink, 3 / rig.shrink)
+def events(client: str, count: int, rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, client, count // rig.shrink, 3 / rig.shrink)
 
 
-def echo(rig: Rig, proxy: Server) -> float:
-    return streams_cpu(rig, proxy, "echo", 50, 2 / rig.shrink)
+def log(rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, "log", 200 // rig.shrink)
+
+
+def exec_open(rig: Rig, proxy: Server) -> float:
+    return streams_cpu(rig, proxy, "open", 600 // rig.shrink)
+
+
+def echo(rig: Rig, proxy: Server, client: str = "echo") -> float:
+    return streams_cpu(rig, proxy, client, 50, 2 / rig.shrink)
 
 
 def echo_wait(rig: Rig, proxy: Server) -> float:
@@ -52,8 +69,8 @@ def echo_wait(rig: Rig, proxy: Server) -> float:
         return count * seconds * 1e6 / work()
 
 
-def bulk(rig: Rig, proxy: Server) -> float:
-    return streams_cpu(rig, proxy, "bulk", 1 / rig.shrink) / 1000
+def bulk(rig: Rig, proxy: Server, client: str = "bulk") -> float:
+    return streams_cpu(rig, proxy, client, 1 / rig.shrink) / 1000
 
 
 def streams_cpu(rig: Rig, proxy: Server, client: str, *numbers: float) -> float:
@@ -84,15 +101,21 @@ class Workload:
             return [self.measure(rig, running)]
 
 
-WORKLOADS = {
+COST = {
     "request": Workload("CPU µs a 2 KiB GET", Backend.FILES, request),
     "request-wait": Workload(
         "µs that a lone client waits for a GET", Backend.FILES, request_wait, tries_alternatives=True
     ),
+    "request-http1": Workload(
+        "CPU µs a 2 KiB GET over HTTP/1.1", Backend.FILES, request_http1, tries_alternatives=True
+    ),
+    "write": Workload("CPU µs a 4 KiB POST", Backend.STREAMS, write),
     "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list, bulk=True),
     "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake, tries_alternatives=True),
-    "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, watch_event),
+    "watch-event": Workload("CPU µs a 1 KiB event", Backend.STREAMS, partial(events, "watch", 1000)),
     "watch-memory": Workload("KiB an open watch", Backend.STREAMS, partial(memory, "watch", 2000)),
+    "log": Workload("CPU µs a MiB of a followed log", Backend.STREAMS, log, bulk=True),
+    "exec-open": Workload("CPU µs a new exec", Backend.STREAMS, exec_open),
     "exec-echo": Workload("CPU µs a keystroke and its echo", Backend.STREAMS, echo),
     "exec-wait": Workload("µs a round trip, with 8 busy execs", Backend.STREAMS, echo_wait),
     "exec-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, bulk=True),
@@ -102,6 +125,18 @@ WORKLOADS = {
     "tcp-bulk": Workload("CPU ms a GiB", Backend.STREAMS, bulk, terminates=False, bulk=True),
     "tcp-memory": Workload("KiB an idle connection", Backend.STREAMS, partial(memory, "hold", 1500), terminates=False),
 }
+FORMATS = {
+    **{
+        f"watch-{name}": Workload("CPU µs a 1 KiB event", Backend.STREAMS, partial(events, f"watch:{name}", 1000))
+        for name in ("protobuf", "table", "gzip")
+    },
+    "watch-large": Workload("CPU µs a 256 KiB event", Backend.STREAMS, partial(events, "watch:large", 200), bulk=True),
+    "websocket-echo": Workload(
+        "CPU µs a keystroke and its echo", Backend.STREAMS, partial(echo, client="echo:websocket")
+    ),
+    "websocket-bulk": Workload("CPU ms a GiB", Backend.STREAMS, partial(bulk, client="bulk:websocket"), bulk=True),
+}
+WORKLOADS = COST | FORMATS
 
 
 def report(rig: Rig, names: list[str]) -> None:

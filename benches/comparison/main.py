@@ -2,8 +2,10 @@
 
   benches/compare                    every cost workload
   benches/compare request tcp-bulk   only these
+  benches/compare formats            other encodings of watches, and execs over WebSocket
   benches/compare scale              every scale measurement
   benches/compare apiserver          in front of real apiservers; needs root
+  benches/compare restart            what their restarts cost a controller manager; needs root
 
 The load balancer has the last core to itself, and one worker. Clients and a stand-in backend use the other cores.
 Keep the machine otherwise idle. Tables go to standard output, as Markdown, and progress to standard error.
@@ -39,8 +41,8 @@ def main() -> int:
                 scale.MEASUREMENTS[name](rig)
             elif name == "drain":
                 drain.report(rig, options.watches or drain.SIZES)
-            elif name == "apiserver":
-                rig.failures += run_in_cluster(rig.programs.apilb, is_named=bool(options.apilb)) != 0
+            elif script := IN_CLUSTER.get(name):
+                rig.failures += run_in_cluster(script, rig.programs.apilb, is_named=bool(options.apilb)) != 0
         return 1 if rig.failures else 0
     return 1
 
@@ -58,16 +60,22 @@ def bench(options: argparse.Namespace) -> Iterator[Rig]:
         yield Rig(Path(folder), programs, proxies, options.rounds, shrink=10 if options.quick else 1)
 
 
-def run_in_cluster(apilb: Path, is_named: bool) -> int:
+def run_in_cluster(script: str, apilb: Path, is_named: bool) -> int:
     sys.stdout.flush()
-    script = {"APILB": str(apilb), "APILB_CLUSTER_SCRIPT": str(tools.CHECKOUT / "benches/real_apiservers.py")}
+    names = {"APILB": str(apilb), "APILB_CLUSTER_SCRIPT": str(tools.CHECKOUT / "benches" / script)}
     command: list[str | Path] = [tools.CHECKOUT / "tests/cluster/run", *sys.argv[1:]]
     if not is_named:
         command += ["--apilb", apilb]
-    return subprocess.run(command, env=os.environ | script).returncode
+    return subprocess.run(command, env=os.environ | names).returncode
 
 
-GROUPS = {"cost": list(cost.WORKLOADS), "scale": [*scale.MEASUREMENTS, "drain"], "real": ["apiserver"]}
+IN_CLUSTER = {"apiserver": "real_apiservers.py", "restart": "restarts.py"}
+GROUPS = {
+    "cost": list(cost.COST),
+    "formats": list(cost.FORMATS),
+    "scale": [*scale.MEASUREMENTS, "drain"],
+    "real": list(IN_CLUSTER),
+}
 
 
 def parse() -> argparse.Namespace:

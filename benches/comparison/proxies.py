@@ -32,6 +32,8 @@ class Setup:
     bulk: bool = False
     # Clients have certificates, so the peers act as a front proxy, as apilb does by itself.
     certificate_users: bool = False
+    # Backends come and go, so the peers check them each second, or try the next, as an operator would have them do.
+    failover: bool = False
 
     def write(self, name: str, text: str) -> Path:
         (self.folder / name).write_text(text)
@@ -48,7 +50,8 @@ class Proxy:
     alternatives: tuple["Proxy", ...] = ()
 
 
-def apilb(program: Path, terminates: bool, setup: Setup) -> Command:
+def apilb(program: Path, terminates: bool, setup: Setup, settings: str = "") -> Command:
+    """`settings` are more lines for the pool, and any tables after it."""
     terminate = 'mode = "terminate"\ncertificates = [{ cert = "server.crt", key = "server.key" }]'
     passthrough = 'mode = "passthrough"'
     text = f"""
@@ -60,6 +63,7 @@ backends = {list(setup.backends)}
 ca = "ca.crt"
 client_ca = "ca.crt"
 front_proxy = {{ cert = "front-proxy.crt", key = "front-proxy.key" }}
+{settings}
 
 [listeners.api]
 address = "127.0.0.1:{setup.port}"
@@ -89,7 +93,7 @@ def nginx_http(peer: Peer, setup: Setup) -> Command:
     location / {{
       proxy_pass https://api; proxy_http_version 1.1;
       proxy_buffering off; proxy_request_buffering off; proxy_buffer_size {buffer}; proxy_buffers 8 {buffer};
-      proxy_read_timeout 4h;
+      proxy_read_timeout 4h; {"proxy_next_upstream error timeout http_429 http_503;" if setup.failover else ""}
       proxy_set_header Host $http_host; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
       proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $connection_upgrade;
       proxy_ssl_protocols TLSv1.2 TLSv1.3; proxy_ssl_conf_command Ciphersuites {CIPHER};
@@ -153,6 +157,7 @@ def haproxy_http(peer: Peer, setup: Setup, other_protocol: bool = False) -> Comm
     client_certificates = f"ca-file {setup.folder}/ca.crt verify optional"
     sections = f"""  mode http
   http-reuse always
+  {"retry-on conn-failure empty-response" if setup.failover else ""}
 frontend api
   bind 127.0.0.1:{setup.port} ssl crt {setup.folder}/server.pem alpn h2,http/1.1 {client_certificates}
   option forwardfor
@@ -186,6 +191,8 @@ def haproxy_servers(setup: Setup, options: str) -> str:
 
 
 def haproxy(peer: Peer, setup: Setup, sections: str, buffer: int) -> Command:
+    # Each of its checks costs a handshake.
+    checks = "inter 1s fall 2 rise 2 on-marked-down shutdown-sessions" if setup.failover else "inter 1m"
     text = f"""global
   nbthread {setup.workers}
   maxconn {setup.connections}
@@ -196,7 +203,8 @@ def haproxy(peer: Peer, setup: Setup, sections: str, buffer: int) -> Command:
 defaults
   timeout connect 5s
   timeout check 10s
-  default-server inter 1m  # Each of its checks costs a handshake.
+  option redispatch 1
+  default-server {checks}
   timeout client 4h
   timeout server 4h
 {sections}

@@ -1,8 +1,10 @@
 """The test bench: certificates, a backend, a load balancer before it, clients, and the gauges."""
 
+import base64
 import contextlib
 import enum
 import functools
+import json
 import math
 import os
 import re
@@ -12,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +39,7 @@ class Unfinished(Exception):
 class Backend(enum.Enum):
     # nginx, with a 2 KiB answer and a 4 MiB one.
     FILES = enum.auto()
-    # streams.js, with watches and echoing tunnels.
+    # stand-in.js, with watches, logs, writes and echoing tunnels.
     STREAMS = enum.auto()
 
 
@@ -77,6 +80,7 @@ class Rig:
         # HAProxy does not start if it could run out of descriptors, its pipes for splicing included.
         self.most_connections = (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 500) * 2 // 5
         self.log = folder / "servers.log"
+        self.token = pod_token()
         self._make_files()
 
     def medians(
@@ -113,7 +117,7 @@ class Rig:
     def backend(self, kind: Backend, event_seconds: float = 0.2) -> Iterator[Server]:
         nginx = self.programs.peers[0]
         setup = Setup(self.folder, free_port(), backends=[], workers=1, connections=4000)
-        command: Command = ["node", HERE / "streams.js", self.folder, str(setup.port), "serve", str(event_seconds)]
+        command: Command = ["node", HERE / "stand-in.js", self.folder, str(setup.port), str(event_seconds)]
         if kind is Backend.FILES:
             server = f"""
   default_type application/json;
@@ -138,18 +142,19 @@ class Rig:
         connections: int = 7000,
         bulk: bool = False,
         certificate_users: bool = False,
+        failover: bool = False,
     ) -> Iterator[Server]:
         """Each backend is an address, or a port on 127.0.0.1."""
         addresses = [f"127.0.0.1:{each}" if isinstance(each, int) else each for each in backends]
         connections = min(connections, self.most_connections)
-        setup = Setup(self.folder, free_port(), addresses, workers, connections, bulk, certificate_users)
+        setup = Setup(self.folder, free_port(), addresses, workers, connections, bulk, certificate_users, failover)
         with self._serving(proxy.command(setup), self.cpus[-1:] if pinned else self.cpus, setup.port) as running:
             time.sleep(0.5)  # Its first health check.
             yield running
 
     def h2load_command(self, server: Server, path: str, *options: str) -> Command:
         url = f"https://127.0.0.1:{server.port}{path}"
-        return self.beside(["h2load", *options, "--header=authorization: Bearer bench", url])
+        return self.beside(["h2load", *options, f"--header=authorization: Bearer {self.token}", url])
 
     def h2load(self, server: Server, path: str, count: int, *options: str) -> None:
         command = self.h2load_command(server, path, f"--requests={count}", *options)
@@ -227,12 +232,27 @@ class Rig:
             subprocess.run(["openssl", *request.split(), *options], cwd=self.folder, capture_output=True, check=True)
         self.bundle_keys()
         (self.folder / "large").write_text("x" * (LARGE_MIB << 20))
+        (self.folder / "body").write_text("x" * 4096)
+        (self.folder / "token").write_text(self.token)
 
     def bundle_keys(self) -> None:
         """HAProxy takes a certificate and its key from one file."""
         for name in ("server", "front-proxy"):
             both = "".join((self.folder / f"{name}.{part}").read_text() for part in ("crt", "key"))
             (self.folder / f"{name}.pem").write_text(both)
+
+
+def pod_token() -> str:
+    """Has the claims and the length of a pod's, about 1,200 bytes. Its signature is random."""
+    issuer = "https://kubernetes.default.svc.cluster.local"
+    bound = {kind: {"name": "bench-5c7b9d6f48-k2w7p", "uid": str(uuid.uuid4())} for kind in ("node", "pod")}
+    account = {"name": "bench", "uid": str(uuid.uuid4())}
+    times = {"exp": 4_000_000_000, "iat": int(time.time()), "nbf": int(time.time())}
+    claims = {"aud": [issuer], "iss": issuer, "jti": str(uuid.uuid4()), "sub": "system:serviceaccount:default:bench"}
+    kubernetes = {"kubernetes.io": {"namespace": "default", **bound, "serviceaccount": account}}
+    head = {"alg": "RS256", "kid": base64.urlsafe_b64encode(os.urandom(32)).decode()}
+    parts = [json.dumps(part, separators=(",", ":")).encode() for part in (head, claims | times | kubernetes)]
+    return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in (*parts, os.urandom(256)))
 
 
 def expect_success(h2load_report: str, count: int) -> None:

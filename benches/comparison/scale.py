@@ -1,4 +1,4 @@
-"""The scale measurements: latency, round trips, a second worker, ten times the streams, and memory after a burst."""
+"""The scale measurements: latency, round trips, more workers, options, ten times the streams, and a burst."""
 
 import contextlib
 import statistics
@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from .proxies import Proxy
+from .cost import request
+from .proxies import Proxy, apilb
 from .rig import (
     LARGE,
     LARGE_MIB,
@@ -107,8 +108,26 @@ def workers(rig: Rig) -> None:
             return [requests / (time.monotonic() - began), (running.cpu_us() - before) / requests]
 
     print_head("Workers", "Through", "GETs a second", "CPU µs a GET")
-    for count in (1, 2):
+    for count in (1, 2, 4):
         rows(rig, str(count), rig.terminating, partial(trial, count))
+
+
+def options(rig: Rig) -> None:
+    """What apilb's own settings add to `request`. No rule matches the client."""
+    kinds = ("user:u{}", "group:g{}", "10.{0}.0.0/16", "agent:a{}")
+    rules = [kinds[number % 4].format(number // 4) for number in range(1000)]
+    settings = {"defaults": "", "access log": '[log]\naccess = "access.log"', "1,000 block rules": f"block = {rules}"}
+    among = [
+        Proxy(name, "apilb", True, partial(apilb, rig.programs.apilb, True, settings=lines))
+        for name, lines in settings.items()
+    ]
+
+    def trial(proxy: Proxy) -> list[float]:
+        with rig.backend(Backend.FILES) as backend, rig.proxy(proxy, backend.port) as running:
+            return [request(rig, running)]
+
+    print_head("Through", "With", "CPU µs a GET")
+    rows(rig, "apilb", among, trial)
 
 
 def streams(rig: Rig) -> None:
@@ -158,4 +177,11 @@ def rows(rig: Rig, label: str, among: Sequence[Proxy], trial: Trial, medians: Me
         print_row(label, proxy.name, *(map(rounded, figures) if figures else ["failed"]))
 
 
-MEASUREMENTS = {"latency": latency, "echo": echo, "workers": workers, "streams": streams, "burst": burst}
+MEASUREMENTS = {
+    "latency": latency,
+    "echo": echo,
+    "workers": workers,
+    "options": options,
+    "streams": streams,
+    "burst": burst,
+}

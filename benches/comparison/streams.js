@@ -1,7 +1,7 @@
-// Both ends of the stream workloads: a stand-in apiserver, and clients that hold streams open.
-//   node streams.js FOLDER PORT serve EVENT_SECONDS
-//   node streams.js FOLDER PORT watch|hold|echo COUNT SECONDS
-//   node streams.js FOLDER PORT bulk GIB
+// Clients that hold streams open, to stand-in.js.
+//   node streams.js FOLDER PORT watch[:FORMAT]|hold|open|echo[:websocket] COUNT SECONDS
+//   node streams.js FOLDER PORT bulk[:websocket] GIB
+//   node streams.js FOLDER PORT log MIB
 // A client prints 0 once its streams are open. After a line on its input it works, prints the units of work
 // that it did, and holds its streams until its input ends.
 // @ts-check
@@ -15,65 +15,44 @@ const zlib = require('node:zlib');
 
 /** @typedef {() => Promise<number>} Work */
 
-const [folder, portText, command, ...numbers] = process.argv.slice(2);
+const [folder, portText, job, ...numbers] = process.argv.slice(2);
+const [command, variant] = job.split(':');
 const port = Number(portText);
 /** @type {(name: string) => Buffer} */
 const read = (name) => fs.readFileSync(`${folder}/${name}`);
 const secureContext = tls.createSecureContext({ ca: read('ca.crt') });
-const TOKEN = 'Bearer bench';
+const TOKEN = `Bearer ${read('token')}`;
 const PATIENCE_MS = 300_000;
-const PROTOCOL = 'Connection: Upgrade\r\nUpgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: v4.channel.k8s.io\r\n';
-
-/**
- * Sends every watch a 1 KiB event each `eventSeconds`, and echoes what an exec sends.
- * @param {number} eventSeconds
- * @returns {void}
- */
-function serve(eventSeconds) {
-  /** @type {Set<http2.Http2ServerResponse>} */
-  const watches = new Set();
-  const data = { k: 'x'.repeat(900) };
-  let version = 1000;
-  setInterval(() => {
-    const metadata = { name: 'a', resourceVersion: `${++version}` };
-    const event = JSON.stringify({ type: 'MODIFIED', object: { kind: 'ConfigMap', apiVersion: 'v1', metadata, data } });
-    for (const response of watches) response.write(`${event}\n`);
-  }, eventSeconds * 1000);
-
-  // The cipher is the one that a Go apiserver chooses.
-  const identity = { key: read('server.key'), cert: read('server.crt'), ciphers: 'TLS_AES_128_GCM_SHA256' };
-  const server = http2.createSecureServer({ ...identity, allowHTTP1: true, settings: { maxConcurrentStreams: 100 } });
-  server.on('request', (request, response) => {
-    response.writeHead(200, { 'content-type': 'application/json' });
-    if (!request.url.includes('watch=')) return void response.end('{}');
-    watches.add(response.on('close', () => watches.delete(response)));
-    // An empty write sends the headers now, over both HTTP versions.
-    response.write('');
-  });
-  server.on('upgrade', (_, /** @type {tls.TLSSocket} */ socket) => {
-    socket.on('error', () => socket.destroy()).setNoDelay();
-    socket.write(`HTTP/1.1 101 Switching Protocols\r\n${PROTOCOL}\r\n`);
-    socket.pipe(socket);
-  });
-  server.listen({ port, host: '127.0.0.1', backlog: 4096 });
-}
+const IS_WEBSOCKET = variant === 'websocket';
+const UPGRADE = IS_WEBSOCKET
+  ? `websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: ${'A'.repeat(22)}==\r\n` +
+    'Sec-WebSocket-Protocol: v5.channel.k8s.io'
+  : 'SPDY/3.1\r\nX-Stream-Protocol-Version: v4.channel.k8s.io';
+/** @type {Record<string, Record<string, string>>} */
+const WATCH_HEADERS = {
+  table: { accept: 'application/json;as=Table;v=v1;g=meta.k8s.io' },
+  protobuf: { accept: 'application/vnd.kubernetes.protobuf' },
+  gzip: { 'accept-encoding': 'gzip' },
+};
 
 /** @type {Record<string, (...numbers: number[]) => Promise<Work>>} */
 const clients = {
   // Twenty watches a connection, as a controller has.
   async watch(count, seconds) {
-    const headers = { ':path': '/api/v1/configmaps?watch=true&resourceVersion=1000', authorization: TOKEN };
+    const path = `/api/v1/configmaps?watch=true&resourceVersion=1000${variant ? `&labelSelector=${variant}` : ''}`;
+    const headers = { ':path': path, authorization: TOKEN, ...WATCH_HEADERS[variant] };
     let events = 0;
     /** @type {Promise<unknown>[]} */
     const firstEvents = [];
     await inBatches(Math.ceil(count / 20), 4, async () => {
-      const session = http2.connect(`https://127.0.0.1:${port}`, { secureContext });
+      const session = connect();
       await inBatches(20, 20, async () => {
         const stream = session.request(headers).on('close', () => fail('a watch ended'));
-        stream.on('data', (chunk) => {
-          for (let at = 0; (at = chunk.indexOf('\n', at) + 1); ) events++;
+        const body = variant === 'gzip' ? stream.pipe(zlib.createGunzip()) : stream;
+        body.on('data', (chunk) => {
+          for (let at = 0; (at = chunk.indexOf('~', at) + 1); ) events++;
         });
-        firstEvents.push(once(stream, 'data'));
+        firstEvents.push(once(body, 'data'));
         const [response] = await once(stream, 'response');
         if (response[':status'] !== 200) fail(`a watch got ${response[':status']}`);
       });
@@ -89,12 +68,16 @@ const clients = {
   // Each has carried a screenful, so that a proxy has had to find buffers for it.
   async hold(count, seconds) {
     const screenful = dataFrames(1, 20_000);
-    for (const socket of await inBatches(count, 20, openExec)) await roundTrip(socket, screenful);
+    for (const socket of await inBatches(count, 20, () => openExec(20_000))) await roundTrip(socket, screenful);
     return () => sleep(seconds * 1000, count);
   },
 
+  async open(count) {
+    return async () => (await clients.hold(count, 0))();
+  },
+
   async echo(count, seconds) {
-    const sockets = await inBatches(count, 20, openExec);
+    const sockets = await inBatches(count, 20, () => openExec(64));
     const keystroke = dataFrames(1, 64);
     return async () => {
       const end = Date.now() + seconds * 1000;
@@ -110,7 +93,7 @@ const clients = {
 
   // Both directions count.
   async bulk(gib) {
-    const socket = await openExec();
+    const socket = await openExec(32 << 10);
     const block = dataFrames(512, 32 << 10);
     return async () => {
       let moved = 0;
@@ -118,21 +101,44 @@ const clients = {
       return moved;
     };
   },
+
+  async log(mib) {
+    const session = connect();
+    await once(session, 'connect');
+    return async () => {
+      const path = `/api/v1/namespaces/default/pods/box/log?follow=true&container=${mib}`;
+      let bytes = 0;
+      for await (const chunk of session.request({ ':path': path, authorization: TOKEN })) bytes += chunk.length;
+      return Math.round(bytes / 2 ** 20) === mib ? mib : fail(`the log had ${bytes} bytes`);
+    };
+  },
 };
 
 /**
- * An exec over SPDY with its error stream open, so that a proxy that follows frames has to.
+ * With Go's windows.
+ * @returns {http2.ClientHttp2Session}
+ */
+function connect() {
+  const options = { secureContext, maxSessionMemory: 100, settings: { initialWindowSize: 4 << 20 } };
+  const session = http2.connect(`https://127.0.0.1:${port}`, options);
+  return session.on('connect', () => session.setLocalWindowSize(1 << 30));
+}
+
+/**
+ * Over SPDY it opens its error stream, so that a proxy that follows frames has to.
+ * @param {number} frameSize
  * @returns {Promise<tls.TLSSocket>}
  */
-async function openExec() {
+async function openExec(frameSize) {
   const socket = tls.connect({ host: '127.0.0.1', port, secureContext, ALPNProtocols: ['http/1.1'] }).setNoDelay();
   socket.write(
-    'POST /api/v1/namespaces/default/pods/box/exec?command=cat&stdin=true&stdout=true HTTP/1.1\r\n' +
-      `Host: localhost\r\nAuthorization: ${TOKEN}\r\n${PROTOCOL}Content-Length: 0\r\n\r\n`,
+    `${IS_WEBSOCKET ? 'GET' : 'POST'} /api/v1/namespaces/default/pods/box/exec?command=${frameSize}` +
+      `&stdin=true&stdout=true HTTP/1.1\r\nHost: localhost\r\nAuthorization: ${TOKEN}\r\n` +
+      `Connection: Upgrade\r\nUpgrade: ${UPGRADE}\r\nContent-Length: 0\r\n\r\n`,
   );
   const [head] = await once(socket, 'data');
   if (!`${head}`.startsWith('HTTP/1.1 101')) fail(`an exec got ${head}`);
-  await roundTrip(socket, OPEN_ERROR_STREAM);
+  if (!IS_WEBSOCKET) await roundTrip(socket, OPEN_ERROR_STREAM);
   return socket.on('end', () => fail('an exec ended'));
 }
 
@@ -144,15 +150,16 @@ const OPEN_ERROR_STREAM = (() => {
 })();
 
 /**
- * SPDY data frames on stream 3, each of `size` bytes with its head.
+ * Frames of stdin, each of `size` bytes with its head.
  * @param {number} count
  * @param {number} size
  * @returns {Buffer}
  */
 function dataFrames(count, size) {
   const frame = Buffer.alloc(size);
-  frame.writeUInt32BE(3, 0);
-  frame.writeUInt32BE(size - 8, 4);
+  // A WebSocket frame's mask and its channel are zero.
+  if (!IS_WEBSOCKET) frame.set([0, 0, 0, 3, 0, 0, (size - 8) >> 8, (size - 8) & 255]);
+  else frame.set(size < 128 ? [0x82, 0x80 | (size - 6)] : [0x82, 0x80 | 126, (size - 8) >> 8, (size - 8) & 255]);
   return Buffer.alloc(count * size, frame);
 }
 
@@ -207,5 +214,4 @@ async function runClient() {
   console.log(await work());
 }
 
-if (command === 'serve') serve(Number(numbers[0]));
-else runClient();
+runClient();
