@@ -69,7 +69,7 @@ fn apiserver_flags(manifest: &ApiserverManifest) -> Option<String> {
         missing.map(|(name, value)| format!("\n    - {{ name: {name}, value: \"{value}\" }}")).collect();
     (!lines.is_empty()).then(|| {
         format!(
-            "these apiserver flags would help (see docs/kubeadm.md). In kubeadm's ClusterConfiguration, v1beta4:\n\
+            "these apiserver flags would help (see docs/deploy.md). In kubeadm's ClusterConfiguration, v1beta4:\n\
              apiServer:\n  extraArgs:{lines}"
         )
     })

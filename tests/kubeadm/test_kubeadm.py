@@ -1,4 +1,4 @@
-"""docs/each-node.md and docs/kubeadm.md, followed from empty hosts. tests/kubeadm/run starts this."""
+"""docs/each-node.md and docs/deploy.md, followed from empty hosts. tests/kubeadm/run starts this."""
 
 import contextlib
 import json
