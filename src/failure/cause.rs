@@ -27,7 +27,7 @@ impl Side {
     }
 }
 
-/// docs/handshake-failures.md explains each.
+/// docs/troubleshooting.md explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Cause {

@@ -10,7 +10,7 @@ from harness import CA, CORP_CA, PKI, WORK, Mode, Process, Proxy, cluster, etcd,
 from harness.forge import CLIENT_AUTH, CN, SERVER_AUTH, attribute, authority, dns_names, issue, usages
 from harness.process import APILB, unique
 
-MANUAL = (Path(__file__).parents[2] / "docs/handshake-failures.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
 APISERVER = "127.0.0.11:6443"
 PAST, FUTURE = (2000, 2001), (2199, 2200)
 

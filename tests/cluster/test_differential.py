@@ -111,7 +111,7 @@ def handshakes():
 
 
 def handshakes_refused_by_apilb_alone():
-    """The apiserver takes these. docs/limits.md lists them."""
+    """The apiserver takes these. docs/troubleshooting.md lists them."""
     for offer in (Tls(sni="-a.test"), Tls(sni="a.1"), Tls(curve="secp521r1"), Tls(None, TLS12, "ECDHE-RSA-AES128-SHA")):
         yield Credential(tls=offer)
     yield Credential(issue(authority("ca"), attribute(CN, "zed"), kind="rsa1024").files())
@@ -312,7 +312,7 @@ def bad_escapes():
 
 
 def refused_by_apilb_alone():
-    """The apiserver takes these. docs/limits.md lists them."""
+    """The apiserver takes these. docs/troubleshooting.md lists them."""
     for target in ("/version?a<1", "/version?a>1", '/version?a"', "/version?\xe9", "/version?a=" + "b" * 66_000):
         yield raw(f"GET {target} HTTP/1.1", f"Host: {NAME}")
     yield raw("GET /version HTTP/1.2", f"Host: {NAME}")

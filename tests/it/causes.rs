@@ -374,10 +374,10 @@ async fn passthrough_reports_the_alerts_that_it_can_see() {
 
 #[tokio::test]
 async fn the_manual_explains_each_cause() {
-    let manual = include_str!("../../docs/handshake-failures.md");
+    let manual = include_str!("../../docs/troubleshooting.md");
     let metrics = Rig::with(1).start().await.admin("/metrics").await.1;
     let causes: Vec<_> =
         metrics.lines().filter_map(|line| line.split_once(r#"side="client",cause=""#)?.1.split('"').next()).collect();
     assert!(causes.len() >= 17);
-    assert_eq!(causes.iter().find(|cause| !manual.contains(&format!("### `{cause}`"))), None);
+    assert_eq!(causes.iter().find(|cause| !manual.contains(&format!("| `{cause}` |"))), None);
 }
