@@ -1,4 +1,11 @@
-"""Judges what the clients saw against etcd's own history, and against what docs/faults.md promises."""
+"""Judges what the clients saw against etcd's own history, and against what docs/faults.md promises.
+
+- Each acknowledged write happened once, a refused one did not, and none was sent twice.
+- No consistent list was older than an answer that came before it.
+- Each watch saw every version once and in order, and the log every byte.
+- No request failed and no watch ended, but for those that the page names, and tokens that a misconfigured apiserver
+  refused.
+"""
 
 import bisect
 import itertools
