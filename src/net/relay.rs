@@ -37,7 +37,7 @@ impl RelayStream for TcpStream {
     }
 }
 
-impl<T: AsyncRead + AsyncWrite + Unpin> RelayStream for tokio_rustls::server::TlsStream<T> {}
+impl<T: AsyncRead + AsyncWrite + Unpin> RelayStream for Box<tokio_rustls::server::TlsStream<T>> {}
 impl<T: AsyncRead + AsyncWrite + Unpin> RelayStream for tokio_rustls::client::TlsStream<T> {}
 
 /// Looks at the bytes as they pass. Spliced bytes are not shown to it.

@@ -186,7 +186,7 @@ impl DownstreamConn {
         let (hash, mut latest) = (self.pool.tokens.hash(token), self.latest_token.borrow_mut());
         match &*latest {
             Some(info) if info.hash == hash => info.clone(),
-            _ => latest.insert(Rc::new(Token::new(token, hash, &self.pool.tokens))).clone(),
+            _ => latest.insert(Token::shared(token, hash, &self.pool.tokens)).clone(),
         }
     }
 

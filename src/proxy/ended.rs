@@ -47,7 +47,7 @@ pub(super) fn report(info: &RequestInfo, details: Details) {
     };
     let ended = EndedRequest(Cow::Owned(info.clone()), details);
     tokio::task::spawn_local(async move {
-        ended.1.conn.pool.tokens.until_reviewed(&[record]).await;
+        record.until_reviewed().await;
         drop(ended);
     });
 }

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 use std::net::IpAddr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
+use quick_cache::unsync::Cache;
 
 use super::denial::Denial;
 use crate::k8s::identity::User;
@@ -15,6 +16,13 @@ use crate::telemetry::access::Auth;
 use crate::tls;
 use crate::upstream::{Standing, TokenHash, TokenRecord, Tokens};
 use crate::who::{AUTHENTICATED, NODES, Who};
+
+const MAX_SHARED_TOKENS: usize = 1024;
+
+thread_local! {
+    /// Each exec has a connection of its own, and one client can have thousands. They share what was read of its token.
+    static SHARED_TOKENS: RefCell<Cache<TokenHash, Weak<Token>>> = RefCell::new(Cache::new(MAX_SHARED_TOKENS));
+}
 
 #[derive(Clone)]
 pub(crate) enum Identity {
@@ -56,7 +64,17 @@ pub(crate) struct Presented {
 pub(crate) type AccessVerdict = ((u64, u64), Result<(), Denial>);
 
 impl Token {
-    pub(crate) fn new(sent: &[u8], hash: TokenHash, tokens: &Tokens) -> Self {
+    pub(crate) fn shared(sent: &[u8], hash: TokenHash, tokens: &Tokens) -> Rc<Self> {
+        SHARED_TOKENS.with_borrow_mut(|shared| {
+            shared.get(&hash).and_then(Weak::upgrade).unwrap_or_else(|| {
+                let token = Rc::new(Self::new(sent, hash, tokens));
+                shared.insert(hash, Rc::downgrade(&token));
+                token
+            })
+        })
+    }
+
+    fn new(sent: &[u8], hash: TokenHash, tokens: &Tokens) -> Self {
         let fingerprint =
             |form: &[u8]| Who::Token(digest(&SHA256, form).as_ref().first_chunk().copied().unwrap_or_default());
         let (mut fingerprints, mut claims, mut issued_hash) = (vec![fingerprint(sent)], Claims::default(), hash);

@@ -23,8 +23,8 @@ pub(crate) struct Usage {
 
 enum Phase {
     Waiting,
-    /// A backend is working on it.
-    Busy(Work),
+    /// A backend is working on it. This is boxed, since a stream spends hours in the next phase.
+    Busy(Box<Work>),
     /// Only its bytes count.
     Streaming,
 }
@@ -44,7 +44,7 @@ impl Usage {
     }
 
     pub(crate) fn start_work(&mut self, now: Instant, read: Option<Read>) {
-        self.enter(now, Phase::Busy(Work { since: now, last_chunk: None, has_data: false, read }));
+        self.enter(now, Phase::Busy(Box::new(Work { since: now, last_chunk: None, has_data: false, read })));
     }
 
     /// From here on, a watch is busy only up to its latest chunk.
@@ -83,7 +83,8 @@ impl Usage {
 
     /// At a sample, and before `take`: if a watch's initial events are over, whether there were any.
     pub(crate) fn end_of_initial_events(&self, now: Instant) -> Option<bool> {
-        let Phase::Busy(Work { since, last_chunk: Some(last_chunk), has_data, .. }) = self.phase else { return None };
+        let Phase::Busy(work) = &self.phase else { return None };
+        let Work { since, last_chunk: Some(last_chunk), has_data, .. } = **work else { return None };
         let patience = if self.uncharged.bytes < BULK_BYTES as f64 { SLOW_START } else { MAX_INITIAL_EVENTS };
         (has_data && now - last_chunk >= PAUSE || now - since >= patience).then_some(has_data)
     }

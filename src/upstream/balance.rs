@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use super::backend::{Backend, BackendId, BackendState, InFlightGuard, WorkKind};
-use super::eligibility::{Candidate, PickHints, Rank, candidates, keep_best};
+use super::eligibility::{Candidate, PickHints, candidates, drawbacks, keep_best};
 use super::pool::Pool;
 use super::slow_start::FULL_SHARE;
 
@@ -25,12 +25,13 @@ impl Pool {
         let _turn = (kind != WorkKind::Request).then(|| self.placing.lock());
         loop {
             let backends = self.backends.load();
-            let (backend, rank, among) = choose(&backends, kind, hints, &has_room)?;
+            let (backend, why, among) = choose(&backends, kind, hints, &has_room)?;
             let in_flight = InFlightGuard::new(backend.clone(), kind);
             // A drain marks the backend and then counts its work. So either it counts this, or this sees its mark.
             fence(SeqCst);
             if !backend.status.load().is_withdrawn() {
-                tracing::debug!(backend = %backend.address, why = rank.reason(kind, hints), among, "backend picked");
+                let drawbacks = || drawbacks(&backends, hints);
+                tracing::debug!(backend = %backend.address, why, among, drawbacks = drawbacks(), "backend picked");
                 return Some(in_flight);
             }
         }
@@ -50,26 +51,27 @@ impl Pool {
     }
 }
 
-/// The backend, its rank, and how many had that rank.
+/// The backend, by which rule it won, and among how many of its rank.
 fn choose<'a>(
     backends: &'a [Arc<Backend>],
     kind: WorkKind,
     hints: &PickHints,
     has_room: impl Fn(BackendId) -> bool,
-) -> Option<(&'a Arc<Backend>, Rank, usize)> {
+) -> Option<(&'a Arc<Backend>, &'static str, usize)> {
     let mut candidates = candidates(backends, hints);
-    let best = keep_best(&mut candidates)?;
+    keep_best(&mut candidates);
     candidates.retain(|candidate| has_room(candidate.backend.id));
     let among = candidates.len();
     // A backend that refuses streams has the fewest, and must not get more for that.
-    if kind != WorkKind::Request && !candidates.iter().any(|one| one.backend.refuses_streams.load(Relaxed)) {
+    let by_load = kind != WorkKind::Request && !candidates.iter().any(|one| one.backend.refuses_streams.load(Relaxed));
+    if by_load {
         keep_least_loaded(&mut candidates);
     }
     let winner = round_robin(&candidates)?;
     if winner.is_on_trial {
         winner.backend.status.edit().wants_trial = false;
     }
-    Some((winner.backend, best, among))
+    Some((winner.backend, if by_load { "fewest streams" } else { "round-robin" }, among))
 }
 
 fn keep_least_loaded(candidates: &mut Vec<Candidate<'_>>) {

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::backend::{Backend, BackendId, BackendState, BackendStatus, FrontProxyVerdict, WorkKind};
+use super::backend::{Backend, BackendId, BackendState, BackendStatus, FrontProxyVerdict};
 use super::pool::Pool;
 use super::slow_start::{self, FULL_SHARE};
 use crate::k8s::version::MinorVersion;
@@ -136,11 +136,10 @@ pub(super) fn candidates<'a>(backends: &'a [Arc<Backend>], hints: &PickHints) ->
     candidates
 }
 
-/// Leaves the candidates of the best rank, and returns that rank.
-pub(super) fn keep_best(candidates: &mut Vec<Candidate<'_>>) -> Option<Rank> {
-    let best = candidates.iter().map(|candidate| candidate.rank).min()?;
-    candidates.retain(|candidate| candidate.rank == best);
-    Some(best)
+/// Leaves the candidates of the best rank.
+pub(super) fn keep_best(candidates: &mut Vec<Candidate<'_>>) {
+    let best = candidates.iter().map(|candidate| candidate.rank).min();
+    candidates.retain(|candidate| Some(candidate.rank) == best);
 }
 
 impl Pool {
@@ -186,17 +185,33 @@ impl Tier {
 }
 
 impl Rank {
-    /// Why a backend of this rank was picked, for the debug log.
-    pub(super) fn reason(self, kind: WorkKind, hints: &PickHints) -> &'static str {
-        match self {
-            _ if self.tier.state != BackendState::Ready => "no backend is ready, so the others are tried",
-            _ if self.tier.is_backup => "only backups are left",
-            Self { is_spared: true, .. } => "only outliers are left",
-            Self { preference: Preference::Preferred, .. } => "the connection is pinned to it",
-            Self { preference: Preference::Avoided, .. } => "no other is left",
-            _ if hints.min_version == Some(MinorVersion::NEWEST) => "among the newest",
-            _ if kind == WorkKind::Request => "round-robin",
-            _ => "fewest streams",
-        }
+    /// What keeps a backend of this rank from being better, for the debug log.
+    fn drawback(self, best: Self) -> Option<&'static str> {
+        Some(match self {
+            _ if self.tier.state != BackendState::Ready => self.tier.state.as_str(),
+            _ if self.tier.is_backup => "a backup",
+            Self { is_spared: true, .. } => "an outlier",
+            _ if self.version != best.version => "an older version",
+            Self { preference: Preference::Avoided, .. } => "avoided after a failure",
+            _ if self.preference != best.preference => "the connection is pinned to another",
+            _ => return None,
+        })
     }
+}
+
+/// For the debug log: each backend that is unfit for the request or has a drawback, and which.
+pub(super) fn drawbacks(backends: &[Arc<Backend>], hints: &PickHints) -> Option<String> {
+    let candidates = candidates(backends, hints);
+    let best = candidates.iter().map(|candidate| candidate.rank).min()?;
+    let describe = |backend: &Arc<Backend>| {
+        let why = match backend.tier(&backend.status.load(), hints) {
+            Err(Unfit::Withdrawn) => "drained or removed",
+            Err(Unfit::Unverified) => "not verified",
+            Err(Unfit::Excluded) => "tried already, or not worth a search",
+            Err(Unfit::Unchecked | Unfit::Refused(_)) => "has not passed the front-proxy check",
+            Ok(_) => candidates.iter().find(|one| one.backend.id == backend.id)?.rank.drawback(best)?,
+        };
+        Some(format!("{}: {why}", backend.address))
+    };
+    Some(backends.iter().filter_map(describe).collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
 }

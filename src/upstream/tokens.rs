@@ -33,8 +33,6 @@ pub(crate) struct Tokens {
     table: Guarded<Table>,
     accepted_reviews: ReviewQueue,
     unproven_reviews: ReviewQueue,
-    /// Told when a review has ended.
-    reviewed: Notify,
 }
 
 struct Table {
@@ -56,6 +54,8 @@ pub(crate) struct TokenRecord {
     /// The service account that the token claims to be, with the hash of its issuer.
     account: Option<(u64, Arc<UserInfo>)>,
     state: Published<TokenState>,
+    /// Told when its review has ended, or has become needless.
+    reviewed: Notify,
 }
 
 #[derive(Clone)]
@@ -99,7 +99,6 @@ impl Default for Tokens {
             table: Guarded::new(table),
             accepted_reviews: queue(MAX_QUEUED_ACCEPTED),
             unproven_reviews: queue(MAX_QUEUED_UNPROVEN),
-            reviewed: Notify::new(),
         }
     }
 }
@@ -118,7 +117,7 @@ impl Tokens {
         }
         let state =
             TokenState { standing: Standing::Unproven, user: None, review: Review::Wanted, retries: REVIEW_RETRY };
-        let record = Arc::new(TokenRecord { hash, account, state: Published::new(state) });
+        let record = Arc::new(TokenRecord { hash, account, state: Published::new(state), reviewed: Notify::new() });
         record.name_by_claims(&table.issuers);
         table.unproven.insert(hash, record.clone());
         record
@@ -165,21 +164,7 @@ impl Tokens {
             state.review = Review::Done(now + pause);
         }
         drop(state);
-        self.reviewed.notify_waiters();
-    }
-
-    /// Returns when none of these awaits its name, or after `NAME_WAIT`.
-    pub(crate) async fn until_reviewed(&self, records: &[Arc<TokenRecord>]) {
-        let reviewed = async {
-            loop {
-                let changed = self.reviewed.notified();
-                if !records.iter().any(|record| record.awaits_name()) {
-                    return;
-                }
-                changed.await;
-            }
-        };
-        let _ = tokio::time::timeout(NAME_WAIT, reviewed).await;
+        record.reviewed.notify_waiters();
     }
 
     /// How many accepted tokens are in use, or were lately, with no name; and how many with no groups.
@@ -248,10 +233,20 @@ impl TokenRecord {
         state.review == Review::Running { is_repeat: false } && state.user.is_none()
     }
 
+    /// Returns when it no longer awaits its name, or after `NAME_WAIT`.
+    pub(crate) async fn until_reviewed(&self) {
+        let reviewed = self.reviewed.notified();
+        if self.awaits_name() {
+            let _ = tokio::time::timeout(NAME_WAIT, reviewed).await;
+        }
+    }
+
     fn name_by_claims(&self, issuers: &HashSet<u64>) {
         if let Some((_, claimed)) = self.account.as_ref().filter(|(issuer, _)| issuers.contains(issuer)) {
             let mut state = self.state.edit();
             (state.user, state.review) = (Some(claimed.clone()), Review::Needless);
+            drop(state);
+            self.reviewed.notify_waiters();
         }
     }
 }

@@ -31,6 +31,8 @@ async fn a_request_shows_who_which_backend_why_and_each_attempt() {
     let story = story(&rig, "secrets").await;
     assert_eq!(told(&story, "identified")["user"], "alice");
     assert_eq!(told(&story, "backend picked")["why"], "round-robin");
+    let second_pick = story.iter().rfind(|record| record["message"] == "backend picked").unwrap();
+    assert!(second_pick["drawbacks"].as_str().unwrap().starts_with(&format!("{}: tried", rig.backends[0].address)));
     assert_eq!(told(&story, "attempt failed")["retry"], "shutting_down");
     let ended = told(&story, "request ended");
     assert_eq!(ended["status"], 403);

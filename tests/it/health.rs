@@ -114,10 +114,12 @@ async fn a_backup_serves_only_while_no_other_is_ready() {
 
 #[tokio::test]
 async fn backends_are_probed_each_second_with_no_handshake_error_in_their_logs() {
-    for plan in [Rig::with(1), Rig::with(1).passthrough(), Rig::with(1).passthrough().unset("pools.api.ca")] {
+    // Protection takes the first ones in a row.
+    let passthrough = || Rig::with(1).passthrough();
+    for (first, plan) in [(11, Rig::with(1)), (0, passthrough()), (0, passthrough().unset("pools.api.ca"))] {
         let rig = plan.unset("pools.api.health.interval").start().await;
-        until("three probes", async || rig.backends.seen("/readyz").len() >= 3).await;
-        let probes = rig.backends.seen("/readyz");
+        until("three more probes", async || rig.backends.seen("/readyz").len() >= first + 3).await;
+        let probes = &rig.backends.seen("/readyz")[first..];
         assert!((probes[2].at - probes[0].at).as_millis() > 700);
         assert_eq!(rig.backends[0].record().failed_handshakes, 0);
     }

@@ -15,8 +15,7 @@ async fn with_late_probes(plan: Plan, is_late: fn(usize) -> bool) -> Rig {
     let probes = Arc::new(AtomicUsize::new(0));
     let rig = plan.set("log.access", true).start().await;
     rig.dial().cert(&Spec::user("first").issue()).h2().await.get("/version").await.backend();
-    // The first probe has paid for a handshake.
-    until("a quick probe", async || rig.backends.seen("/readyz").len() > 2).await;
+    until("protection to learn what is usual", async || rig.backends.seen("/readyz").len() > 12).await;
     rig.backends[0].behave(|backend| {
         backend.script(move |seen| {
             (seen.path() == "/readyz" && is_late(probes.fetch_add(1, Relaxed))).then(|| {
@@ -55,6 +54,7 @@ async fn gauge(rig: &Rig, name: &str) -> usize {
 
 /// Waits until a flood has brought the limit down to one, and answers all but one of the reads that got in before.
 async fn only_running(rig: &Rig) -> Held {
+    rig.logged(&["is holding"]).await;
     until("a limit of one", async || gauge(rig, "limit").await == 1).await;
     for _ in 1..gauge(rig, "in_flight").await {
         rig.backends.held().await.reply(small());

@@ -115,7 +115,8 @@ async fn a_watch_of_an_api_that_may_ignore_versions_is_rebalanced_only_after_a_b
     let _watches = futures_util::future::join_all((0..4).map(|_| client.stream(&things))).await;
     rig.set_readyz(1, Readyz::Ok).await;
     pause(3000).await;
-    assert_eq!(rig.backends[1].seen("things").len(), 0);
+    // A short watch may prime it.
+    assert!(rig.backends[1].seen("things").iter().all(|seen| seen.target.contains("timeoutSeconds")));
     rig.backends.store.bookmark();
     until("even shares", async || rig.backends.watches() == [2, 2]).await;
 }

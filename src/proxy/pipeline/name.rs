@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri};
 use serde_json::Value;
@@ -59,13 +60,11 @@ struct Reviewer<P> {
 
 /// Has the request's tokens reviewed, and waits briefly for that.
 pub(super) async fn wait(call: &Call, phases: impl Phases) {
-    let records: Vec<_> = Reviewer::all(call, phases)
-        .map(|reviewer| {
-            reviewer.start(None);
-            reviewer.record
-        })
-        .collect();
-    call.context.conn.pool.tokens.until_reviewed(&records).await;
+    join_all(Reviewer::all(call, phases).map(async |reviewer| {
+        reviewer.start(None);
+        reviewer.record.until_reviewed().await;
+    }))
+    .await;
 }
 
 /// Records what an answer shows of the request's token, and has the token reviewed if its name is due.

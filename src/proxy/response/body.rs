@@ -27,7 +27,7 @@ const MIN_PROGRESS: u64 = 16 * 1024;
 pub(crate) struct ResponseBody {
     content: Content,
     /// `timeouts.stream_idle`, and its timer.
-    idle: Option<(Duration, Pin<Box<Sleep>>)>,
+    idle: Option<Box<(Duration, Pin<Box<Sleep>>)>>,
     stall: Option<Box<Stall>>,
     context: Rc<RequestContext>,
 }
@@ -36,7 +36,7 @@ pub(crate) enum Content {
     /// One of apilb's own errors.
     Own(Bytes),
     Short(RelayedBody, InFlightGuard),
-    Stream(RelayedBody, StreamHandle),
+    Stream(Box<RelayedBody>, StreamHandle),
     Watch(Box<LiveWatch>),
     Log(Box<LiveLog>),
 }
@@ -55,7 +55,7 @@ impl Content {
     pub(crate) fn relayed(body: RelayedBody, in_flight: InFlightGuard, context: &RequestContext) -> Self {
         match context.info.class {
             Class::Short => Self::Short(body, in_flight),
-            _ => Self::Stream(body, context.register_stream(in_flight)),
+            _ => Self::Stream(Box::new(body), context.register_stream(in_flight)),
         }
     }
 }
@@ -66,7 +66,7 @@ impl ResponseBody {
             Content::Own(_) | Content::Short(..) => None,
             Content::Stream(..) | Content::Watch(_) | Content::Log(_) => context.conn.routing().timeouts.stream_idle,
         };
-        Self { content, idle: limit.map(|limit| (limit, Box::pin(sleep(limit)))), stall: None, context }
+        Self { content, idle: limit.map(|limit| Box::new((limit, Box::pin(sleep(limit))))), stall: None, context }
     }
 
     /// To be called after each poll that leaves the response unfinished. Ready when it must be cut, since it has waited
@@ -118,7 +118,7 @@ impl ResponseBody {
     }
 
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Polled {
-        let Some((_, timer)) = &mut self.idle else { return Poll::Pending };
+        let Some((_, timer)) = self.idle.as_deref_mut() else { return Poll::Pending };
         ready!(timer.as_mut().poll(cx));
         self.context.end.set(End::Idle);
         let Content::Watch(live) = &mut self.content else { return Poll::Ready(Err(Cut)) };
@@ -132,7 +132,8 @@ impl BodySource for ResponseBody {
         let polled = self.context.span.in_scope(|| match &mut self.content {
             Content::Own(bytes) if bytes.is_empty() => Poll::Ready(Ok(Chunk::End)),
             Content::Own(bytes) => Poll::Ready(Ok(Chunk::Data(std::mem::take(bytes)))),
-            Content::Short(body, _) | Content::Stream(body, _) => body.poll_chunk(cx),
+            Content::Short(body, _) => body.poll_chunk(cx),
+            Content::Stream(body, _) => body.poll_chunk(cx),
             Content::Watch(live) => live.poll_chunk(cx),
             Content::Log(log) => log.poll_chunk(cx),
         });
@@ -145,7 +146,7 @@ impl BodySource for ResponseBody {
                 if matches!(&self.content, Content::Watch(live) if live.watch.cursor.is_past_initial_events()) {
                     context.end_initial_events();
                 }
-                if let Some((limit, timer)) = &mut self.idle {
+                if let Some((limit, timer)) = self.idle.as_deref_mut() {
                     timer.as_mut().reset(Instant::now() + *limit);
                 }
             }
@@ -162,7 +163,8 @@ impl BodySource for ResponseBody {
     fn is_end(&self) -> bool {
         match &self.content {
             Content::Own(bytes) => bytes.is_empty(),
-            Content::Short(body, _) | Content::Stream(body, _) => body.is_end(),
+            Content::Short(body, _) => body.is_end(),
+            Content::Stream(body, _) => body.is_end(),
             Content::Watch(_) | Content::Log(_) => false,
         }
     }
@@ -170,7 +172,8 @@ impl BodySource for ResponseBody {
     fn stall(&mut self, cx: &mut Context<'_>) -> usize {
         self.context.span.in_scope(|| match &mut self.content {
             Content::Own(_) => 0,
-            Content::Short(body, _) | Content::Stream(body, _) => body.stall(cx),
+            Content::Short(body, _) => body.stall(cx),
+            Content::Stream(body, _) => body.stall(cx),
             Content::Watch(live) => live.watch.stall(cx),
             Content::Log(log) => log.stall(cx),
         })

@@ -72,7 +72,6 @@ impl Tunnel {
         let upgraded = connection::upgraded(&mut response).await;
         let mut backend = upgraded.map_err(|failure| Refusal::Backends(vec![(address, failure)]))?;
         backend.1.shrink();
-        net::limit_unsent(backend.0.get_ref().0.stream());
         let redialer = request.as_ref().and_then(|request| request.redialer.clone());
         let record = request.and_then(|request| request.record.start(&in_flight, context));
         let handle = match &record {
@@ -85,6 +84,10 @@ impl Tunnel {
         hop_by_hop::strip_but_upgrade(response.headers_mut());
         let tracker =
             if context.info.responder == Responder::Command { Tracker::new(response.headers()) } else { None };
+        // The limit costs CPU in a fast upload. An exec needs none, since its client gets pongs from us while it waits.
+        if tracker.is_none() {
+            net::limit_unsent(backend.0.get_ref().0.stream());
+        }
         Ok(Box::new(Self {
             head: switching_protocols(response.headers()),
             backend,

@@ -84,9 +84,11 @@ pub(super) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
 
 /// Returns false if a probe is wanted sooner.
 async fn wait_until(due: Instant, backend: &Backend, prober: &mut Prober) -> bool {
+    // In this order, since `idle` may begin a handshake, and an apiserver logs each one that is abandoned.
     tokio::select! {
-        () = sleep_until(due) => true,
+        biased;
         () = backend.probe_wanted.notified() => false,
+        () = sleep_until(due) => true,
         () = prober.idle() => false,
     }
 }

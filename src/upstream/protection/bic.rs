@@ -21,8 +21,8 @@ const RESTART_AFTER: Duration = Duration::from_secs(1);
 const BETA: f64 = 0.3;
 /// The paper's `S_min`, as a share of the size that caused distress. From it, that size doubles in six rounds.
 const MIN_STEP: f64 = 1.0 / 32.0;
-/// What any apiserver can take.
-pub(super) const INITIAL_LIMIT: usize = 2;
+/// A flood's first lists run before any probe can show their load, and others wait longest then.
+const INITIAL_LIMIT: usize = 1;
 
 pub(super) struct Bic {
     window: f64,
@@ -61,6 +61,11 @@ impl Bic {
             self.window += if distance < 0.0 { -distance / 2.0 } else { distance }.max(MIN_STEP * self.max_window);
         }
         self.last_needed = now;
+    }
+
+    /// In slow start, a read that is answered promptly adds a slot at once, as an acknowledgement does in TCP.
+    pub(super) fn acknowledge(&mut self) {
+        self.window += f64::from(!self.has_been_cut());
     }
 
     /// While the backend is in distress.

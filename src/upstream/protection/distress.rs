@@ -43,6 +43,10 @@ pub(super) struct Distress {
     baseline: Duration,
     /// What most probes take at most while the backend has no costly reads.
     usual: Duration,
+    /// Its first probes with no costly reads, which give `usual` a start. Stepping there would take half a minute, and
+    /// clients send their largest burst just after apilb has started.
+    first_probes: Vec<Duration>,
+    is_calibrating: bool,
     /// Since when the backend has had hardly any costly reads, and its quickest probe since.
     unloaded: Option<(Instant, Duration)>,
     /// A bit for each of the last probes, the latest lowest.
@@ -52,7 +56,9 @@ pub(super) struct Distress {
 
 impl Distress {
     pub(super) fn new(now: Instant) -> Self {
-        Self { baseline: Duration::MAX, usual: SCHEDULING, unloaded: None, late: 0, peak: (now, Duration::ZERO) }
+        let (first_probes, is_calibrating, unloaded, late) = Default::default();
+        let (baseline, peak) = (Duration::MAX, (now, Duration::ZERO));
+        Self { baseline, usual: SCHEDULING, first_probes, is_calibrating, unloaded, late, peak }
     }
 
     pub(super) fn is_present(&self) -> bool {
@@ -62,6 +68,11 @@ impl Distress {
     /// The first sign of distress: the latest probe was late, or two of the three before it.
     pub(super) fn is_suspected(&self) -> bool {
         self.late & 1 == 1 || (self.late & 0b1110).count_ones() >= 2
+    }
+
+    /// Whether the next probe would add to `first_probes`.
+    pub(super) fn is_calibrating(&self) -> bool {
+        self.is_calibrating
     }
 
     pub(super) fn is_near(&self) -> bool {
@@ -77,6 +88,18 @@ impl Distress {
     pub(super) fn note_probe(&mut self, now: Instant, took: Option<Duration>, load: Load) {
         let is_late = took.is_some_and(|took| self.is_late(now, took, load));
         self.late = if load == Load::Idle { 0 } else { self.late << 1 | u16::from(is_late) };
+        self.is_calibrating = took.is_some_and(|took| load == Load::Idle && self.calibrate(took));
+    }
+
+    /// Jitter is taken to reach as far above the median as below it. Other work on the machine hardly moves the median.
+    /// Returns whether more probes are needed.
+    fn calibrate(&mut self, took: Duration) -> bool {
+        let probes = &mut self.first_probes;
+        if probes.len() < PROBES as usize {
+            probes.insert(probes.partition_point(|earlier| *earlier < took), took);
+            self.usual = (2 * probes[probes.len() / 2] - probes[0]).clamp(SCHEDULING, MAX_USUAL);
+        }
+        probes.len() < PROBES as usize
     }
 
     /// For a costly read that was taken for a quick one, and so is in no count.

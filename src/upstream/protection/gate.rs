@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::bic::{Bic, INITIAL_LIMIT};
+use super::bic::Bic;
 use super::costs::{Costs, QUICK};
 use super::distress::{Distress, Load};
 use super::fair_queue::FairQueue;
@@ -20,6 +20,10 @@ const MAX_QUEUED: usize = 4096;
 const CANCELLED_HOLD: Duration = Duration::from_secs(1);
 /// How many clients are tried for a free slot. The first may need another backend, or have no right to a spare slot.
 const LOOKAHEAD: usize = 8;
+/// A read that is answered within this time has found a core free.
+const PROMPT: Duration = Duration::from_millis(10);
+/// So few costly reads are not what makes every probe slow.
+const HARDLY_ANY: usize = 2;
 /// While a limit matters, its backend is probed this often: slow start doubles it in little more than twice that.
 const PROBE_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -204,6 +208,9 @@ impl Gate {
             if !(is_held && costs.is_costly(timing.key, false)) {
                 costs.learn(timing.key, false);
             }
+            if timing.took <= PROMPT && !self.waiters.is_empty() && !limiter.distress.is_suspected() {
+                limiter.bic.acknowledge();
+            }
         }
     }
 
@@ -212,8 +219,8 @@ impl Gate {
         let has_queue = !self.waiters.is_empty();
         let limiter = self.limiters.entry(backend).or_insert_with(|| Limiter::new(now));
         let load = match limiter.in_flight {
-            0..=INITIAL_LIMIT if limiter.is_reached(has_queue) => Load::Least,
-            0..=INITIAL_LIMIT => Load::Idle,
+            0..=HARDLY_ANY if limiter.is_reached(has_queue) => Load::Least,
+            0..=HARDLY_ANY => Load::Idle,
             _ => Load::More,
         };
         limiter.distress.note_probe(now, took, load);
@@ -226,7 +233,8 @@ impl Gate {
     pub(crate) fn wants_probe(&self, backend: BackendId) -> bool {
         self.limiters.get(&backend).is_some_and(|limiter| {
             let distress = &limiter.distress;
-            limiter.is_reached(!self.waiters.is_empty()) || distress.is_present() || distress.is_suspected()
+            let is_in_doubt = distress.is_suspected() || distress.is_calibrating() && self.is_enforcing;
+            limiter.is_reached(!self.waiters.is_empty()) || distress.is_present() || is_in_doubt
         })
     }
 

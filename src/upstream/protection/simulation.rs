@@ -248,6 +248,26 @@ fn a_burst_on_a_healthy_cluster_hardly_waits_however_far_noisy_or_slow_its_etcd(
 }
 
 #[test]
+fn a_burst_of_small_lists_does_not_wait_for_the_clock() {
+    for seed in SEEDS {
+        let mut world = World::new(seed, 1000, 1);
+        let burst = Client { is_burst: true, cpu: 0.002, ..flood(1000) };
+        assert_eq!(world.run(3.0).with(burst).run(0.25).clients[0].served, 1000, "{seed}");
+    }
+}
+
+#[test]
+fn a_burst_hardly_waits_for_jitter_that_has_been_there_since_apilb_started() {
+    for seed in SEEDS {
+        let mut world = World::new(seed, 1000, 1);
+        world.noise = 0.9;
+        world.run(2.0).with(Client { is_burst: true, cpu: 1.0, ..flood(300) }).run(2.5);
+        let Client { served, longest_wait, .. } = world.clients[0];
+        assert!(served == 300 && longest_wait < 1.0, "{seed}: {served} served, after {longest_wait} s");
+    }
+}
+
+#[test]
 fn a_backend_that_becomes_slow_for_another_reason_does_not_starve_the_lists() {
     for (seed, slowness) in seeded(&[(0.03, 0.0), (0.3, 0.0), (0.0, 0.3)]) {
         let mut world = World::new(seed, 64, 1);
@@ -286,7 +306,7 @@ fn a_backend_that_returns_starts_low_and_then_takes_its_share() {
     for seed in SEEDS {
         let mut world = World::new(seed, 16, 1);
         world.run(3.0).with(flood(200)).run(5.0).in_service = vec![1, 2];
-        assert_eq!(world.run(8.0).instances[0].gate.limiter(BackendId(0)).unwrap().limit(), 2, "{seed}");
+        assert_eq!(world.run(8.0).instances[0].gate.limiter(BackendId(0)).unwrap().limit(), 1, "{seed}");
         world.in_service.push(0);
         world.run(3.0).run(10.0).assert_held(3.0, seed);
     }

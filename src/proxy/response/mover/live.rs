@@ -50,7 +50,7 @@ pub(crate) struct LiveSource {
 impl SavedRequest {
     pub(super) fn new(head: &Parts, conn: &DownstreamConn) -> Self {
         let headers = conn.saved_headers.save(&head.headers);
-        let uri = head.uri.to_string().try_into().unwrap_or_else(|_| head.uri.clone());
+        let uri = Uri::try_from(head.uri.to_string().as_str()).unwrap_or_else(|_| head.uri.clone());
         Self { uri, version: head.version, headers }
     }
 

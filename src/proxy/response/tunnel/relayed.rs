@@ -24,7 +24,8 @@ pub(super) const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 const PONG_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct RelayedTunnel {
-    relay: Relay<DownstreamTls, UpstreamTls, Option<ExecSession>>,
+    /// With both streams in it, the allocator would round this struct up by an eighth.
+    relay: Relay<Box<DownstreamTls>, UpstreamTls, Option<ExecSession>>,
     /// Given up when the backend's side is over, while the client may still be reading.
     handle: Option<StreamHandle>,
     /// Absent where the tunnel leads to no pod's stream, as a proxied WebSocket's does not.
@@ -32,7 +33,7 @@ pub(super) struct RelayedTunnel {
     /// Why we ended it, if we did.
     cut: Option<End>,
     farewell_timer: Option<Pin<Box<Sleep>>>,
-    /// Runs while the backend takes none of the client's bytes.
+    /// Started whenever the client's bytes wait for the backend.
     pong_timer: Option<Pin<Box<Sleep>>>,
     context: Rc<RequestContext>,
 }
@@ -53,7 +54,7 @@ impl RelayedTunnel {
         let timeouts = context.conn.routing().timeouts;
         let timeouts = RelayTimeouts { idle: timeouts.stream_idle, half_closed: timeouts.half_closed };
         let mut guard = EvictionGuard(Some(Box::new(Self {
-            relay: Relay::new(client, backend, exec, timeouts),
+            relay: Relay::new((Box::new(client.0), client.1), backend, exec, timeouts),
             handle: Some(handle),
             record,
             cut: None,
@@ -110,11 +111,11 @@ impl RelayedTunnel {
         let (to_backend, to_client) = self.relay.backlogged();
         let Some(exec) = &mut self.relay.inspector else { return };
         exec.tracker.set_backlogged(to_client);
-        if !to_backend {
-            self.pong_timer = None;
-        } else if self.pong_timer.get_or_insert_with(|| Box::pin(sleep(PONG_INTERVAL))).as_mut().poll(cx).is_ready() {
+        if to_backend {
+            self.pong_timer.get_or_insert_with(|| Box::pin(sleep(PONG_INTERVAL)));
+        }
+        if self.pong_timer.take_if(|timer| timer.as_mut().poll(cx).is_ready()).is_some() {
             exec.tracker.pong_unasked();
-            self.pong_timer = None;
         }
     }
 
