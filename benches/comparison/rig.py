@@ -25,6 +25,9 @@ from .tools import Programs
 
 SMALL, LARGE = "/api/v1/namespaces/default/configmaps/small", "/api/v1/pods"
 LARGE_MIB = 4
+ACCOUNT = "system:serviceaccount:default:bench"
+# How a backend tells apilb whose the token is.
+REVIEW = {"status": {"userInfo": {"username": ACCOUNT, "groups": ["system:serviceaccounts", "system:authenticated"]}}}
 HERE = Path(__file__).parent
 # Seconds before any client gives up.
 PATIENCE = 300
@@ -125,6 +128,7 @@ class Rig:
     {proxies.nginx_listen(nginx, setup)}
     http2_max_concurrent_streams 100;
     location = {LARGE} {{ alias {self.folder}/large; }}
+    location ~ /selfsubjectreviews$ {{ return 201 '{json.dumps(REVIEW)}'; }}
     location / {{ add_header Audit-Id $request_id; return 200 "{"x" * 2048}"; }}
   }}"""
             http = proxies.nginx_http_block(setup, server)
@@ -234,6 +238,7 @@ class Rig:
         (self.folder / "large").write_text("x" * (LARGE_MIB << 20))
         (self.folder / "body").write_text("x" * 4096)
         (self.folder / "token").write_text(self.token)
+        (self.folder / "review.json").write_text(json.dumps(REVIEW))
 
     def bundle_keys(self) -> None:
         """HAProxy takes a certificate and its key from one file."""
@@ -248,7 +253,7 @@ def pod_token() -> str:
     bound = {kind: {"name": "bench-5c7b9d6f48-k2w7p", "uid": str(uuid.uuid4())} for kind in ("node", "pod")}
     account = {"name": "bench", "uid": str(uuid.uuid4())}
     times = {"exp": 4_000_000_000, "iat": int(time.time()), "nbf": int(time.time())}
-    claims = {"aud": [issuer], "iss": issuer, "jti": str(uuid.uuid4()), "sub": "system:serviceaccount:default:bench"}
+    claims = {"aud": [issuer], "iss": issuer, "jti": str(uuid.uuid4()), "sub": ACCOUNT}
     kubernetes = {"kubernetes.io": {"namespace": "default", **bound, "serviceaccount": account}}
     head = {"alg": "RS256", "kid": base64.urlsafe_b64encode(os.urandom(32)).decode()}
     parts = [json.dumps(part, separators=(",", ":")).encode() for part in (head, claims | times | kubernetes)]

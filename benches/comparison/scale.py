@@ -114,7 +114,7 @@ def workers(rig: Rig) -> None:
 
 def options(rig: Rig) -> None:
     """What apilb's own settings add to `request`. No rule matches the client."""
-    kinds = ("user:u{}", "group:g{}", "10.{0}.0.0/16", "agent:a{}")
+    kinds = ("user:u{}", "group:g{}", "address:10.{}.0.0/16", "agent:a{}")
     rules = [kinds[number % 4].format(number // 4) for number in range(1000)]
     settings = {"defaults": "", "access log": '[log]\naccess = "access.log"', "1,000 block rules": f"block = {rules}"}
     among = [

@@ -134,6 +134,7 @@ const identity = { key: read('server.key'), cert: read('server.crt'), ciphers: '
 http2
   .createSecureServer({ ...identity, allowHTTP1: true, maxSessionMemory: 100, settings: { maxConcurrentStreams: 100 } })
   .on('request', (request, response) => {
+    if (request.url.endsWith('/selfsubjectreviews')) return void response.writeHead(201).end(read('review.json'));
     if (request.method === 'POST') return void request.resume().on('end', () => response.end(TEXT.slice(0, 900)));
     const query = queryOf(request.url);
     if (query.has('watch')) return watch(FORMATS[query.get('labelSelector') ?? 'json'], response);

@@ -2,7 +2,7 @@
 //!
 //! No query or proxied path is ever written, nor any header but two, since any of them can hold a token.
 
-use std::fmt;
+use std::fmt::{self, Write};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -133,7 +133,9 @@ pub(crate) fn write(entry: &Entry<'_>) {
     let now = humantime::format_rfc3339_micros(SystemTime::now());
     let line = match log::format() {
         LogFormat::Text => {
-            fields.iter().fold(format!("{now}  INFO access"), |line, (name, value)| format!("{line} {name}={value}"))
+            let mut line = format!("{now}  INFO access");
+            fields.iter().for_each(|(name, value)| _ = write!(line, " {name}={value}"));
+            line
         }
         LogFormat::Json => {
             let head = [("timestamp", now.to_string()), ("level", "INFO".into()), ("message", "access".into())];

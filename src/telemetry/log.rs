@@ -67,8 +67,13 @@ fn targets(level: Level) -> Targets {
 
 /// Whatever a peer put in a field, it cannot start a line or steer a terminal. The escapes are valid in JSON.
 fn one_line(text: &str) -> String {
+    let text = text.trim_end_matches('\n');
+    // The usual case. Without an early exit, the compiler checks many bytes at once.
+    if text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~')) {
+        return [text, "\n"].concat();
+    }
     let mut line = String::with_capacity(text.len() + 1);
-    for character in text.trim_end_matches('\n').chars() {
+    for character in text.chars() {
         match character {
             '\n' => line.push_str("\\n"),
             _ if character.is_control() => line.push_str(&format!("\\u{:04x}", u32::from(character))),

@@ -11,6 +11,8 @@ use crate::net::Guarded;
 use crate::telemetry::throttle::Throttle;
 
 const MAX_QUEUED_BYTES: usize = 8 << 20;
+/// The thread naps for this long when it has caught up. Waking it for each line would cost more than the line.
+const GATHER_TIME: Duration = Duration::from_millis(1);
 /// Short, since the ports stay closed until a process that is stopping has exited.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(150);
 
@@ -88,7 +90,11 @@ impl LogWriter {
 
     fn run(&self, jobs: Receiver<WriteJob>) {
         let mut is_mid_line = false;
-        for job in jobs {
+        let next_later = || {
+            std::thread::sleep(GATHER_TIME);
+            jobs.recv().ok()
+        };
+        while let Some(job) = jobs.try_recv().ok().or_else(next_later) {
             let (line, file) = match job {
                 WriteJob::Line(line, file) => (line, file),
                 WriteJob::Flush(done) => {
