@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -65,13 +66,13 @@ class Trial:
             while not over.wait(0.2):
                 self.longest = max(self.longest, self.change())
 
-        thread = threading.Thread(target=repeat)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+        with ThreadPoolExecutor() as pool:
+            repeating = pool.submit(repeat)
+            try:
+                yield
+            finally:
+                over.set()
+            repeating.result()
 
     def restart(self, number: int, stop: Callable[[Apiserver], None]) -> None:
         leaving = self.apiservers[number]
@@ -131,8 +132,7 @@ def main() -> int:
     with bench(parse()) as rig:
         flood.prepare(OBJECTS // rig.shrink)
         use_cluster_keys(rig)
-        # Passthrough is how most control planes run nginx and HAProxy.
-        among = [*rig.terminating, *(proxy for proxy in rig.passthrough if proxy.program != "apilb")]
+        among = [*rig.terminating, *rig.passthrough]
         stops: dict[str, Callable[[Apiserver], None]] = {
             "restarts": Apiserver.stop,
             "crashes": lambda apiserver: apiserver.process.kill(),

@@ -125,7 +125,9 @@ events {{ worker_connections {setup.connections * 5 // 2}; }}
 
 
 def nginx_servers(setup: Setup) -> str:
-    return " ".join(f"server {address};" for address in setup.backends)
+    # Otherwise one 429 from a cold cache takes a server out for 10 s.
+    options = " max_fails=0" if setup.failover else ""
+    return " ".join(f"server {address}{options};" for address in setup.backends)
 
 
 def nginx_buffer(setup: Setup) -> str:

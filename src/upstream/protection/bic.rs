@@ -63,9 +63,11 @@ impl Bic {
         self.last_needed = now;
     }
 
-    /// In slow start, a read that is answered promptly adds a slot at once, as an acknowledgement does in TCP.
-    pub(super) fn acknowledge(&mut self) {
-        self.window += f64::from(!self.has_been_cut());
+    /// When all the reads that were in flight have been answered promptly. Slow start then need not wait for the clock.
+    pub(super) fn acknowledge(&mut self, in_flight: usize) {
+        if !self.has_been_cut() {
+            self.window = self.window.max(2.0 * in_flight as f64);
+        }
     }
 
     /// While the backend is in distress.

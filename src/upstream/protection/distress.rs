@@ -95,11 +95,13 @@ impl Distress {
     /// Returns whether more probes are needed.
     fn calibrate(&mut self, took: Duration) -> bool {
         let probes = &mut self.first_probes;
-        if probes.len() < PROBES as usize {
-            probes.insert(probes.partition_point(|earlier| *earlier < took), took);
+        let missing = PROBES as usize - probes.len();
+        probes.extend((missing > 0).then_some(took));
+        if missing == 1 {
+            probes.sort();
             self.usual = (2 * probes[probes.len() / 2] - probes[0]).clamp(SCHEDULING, MAX_USUAL);
         }
-        probes.len() < PROBES as usize
+        missing > 1
     }
 
     /// For a costly read that was taken for a quick one, and so is in no count.

@@ -88,6 +88,17 @@ struct Slot {
     backend: BackendId,
     /// A newcomer has taken it past the limit.
     is_spare: bool,
+    /// The number of the flight during which it was taken.
+    flight: u64,
+}
+
+/// The reads that a backend had at one moment. The next flight begins when they have all ended, so that one large list
+/// keeps a client's small ones from opening the limit.
+#[derive(Default)]
+struct Flight {
+    number: u64,
+    unanswered: usize,
+    was_slow: bool,
 }
 
 pub(crate) struct Limiter {
@@ -96,11 +107,18 @@ pub(crate) struct Limiter {
     in_flight: usize,
     /// How many of those in flight have a spare slot.
     spares_taken: usize,
+    flight: Flight,
 }
 
 impl Limiter {
     fn new(now: Instant) -> Self {
-        Self { bic: Bic::new(now), distress: Distress::new(now), in_flight: 0, spares_taken: 0 }
+        Self {
+            bic: Bic::new(now),
+            distress: Distress::new(now),
+            in_flight: 0,
+            spares_taken: 0,
+            flight: Flight::default(),
+        }
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -131,17 +149,25 @@ impl Limiter {
         self.in_flight >= self.limit() + if has_queue { 0 } else { self.spares() }
     }
 
-    /// Returns whether the slot is a spare one.
-    fn take_slot(&mut self, for_newcomer: bool) -> bool {
+    fn take_slot(&mut self, backend: BackendId, for_newcomer: bool) -> Slot {
         let is_spare = for_newcomer && self.in_flight >= self.limit();
         self.in_flight += 1;
         self.spares_taken += usize::from(is_spare);
-        is_spare
+        Slot { backend, is_spare, flight: self.flight.number }
     }
 
-    fn free_slot(&mut self, is_spare: bool) {
+    fn free_slot(&mut self, slot: Slot, took: Duration, has_queue: bool) {
+        let flight = &mut self.flight;
+        flight.unanswered -= usize::from(slot.flight < flight.number);
+        flight.was_slow |= took > PROMPT;
+        if flight.unanswered == 0 {
+            if has_queue && !flight.was_slow {
+                self.bic.acknowledge(self.in_flight);
+            }
+            *flight = Flight { number: flight.number + 1, unanswered: self.in_flight - 1, was_slow: false };
+        }
         self.in_flight -= 1;
-        self.spares_taken -= usize::from(is_spare);
+        self.spares_taken -= usize::from(slot.is_spare);
     }
 
     fn advance(&mut self, now: Instant, has_queue: bool) {
@@ -182,8 +208,8 @@ impl Gate {
         if self.open.get_mut(&read.key).is_some_and(|open| std::mem::replace(open, *open - 1) == 1) {
             self.open.remove(&read.key);
         }
-        if let Some(Slot { backend, is_spare }) = slot {
-            self.limiters.entry(backend).and_modify(|limiter| limiter.free_slot(is_spare));
+        if let Some(slot) = slot {
+            self.limiters.entry(slot.backend).and_modify(|it| it.free_slot(slot, took, !self.waiters.is_empty()));
             self.queue.update(&read.who, |it| (it.in_flight, it.used) = (it.in_flight - 1, it.used + took));
         }
         self.serve(now);
@@ -207,9 +233,6 @@ impl Gate {
             let is_held = self.open.get(&timing.key).is_some_and(|open| *open > 1) && !self.waiters.is_empty();
             if !(is_held && costs.is_costly(timing.key, false)) {
                 costs.learn(timing.key, false);
-            }
-            if timing.took <= PROMPT && !self.waiters.is_empty() && !limiter.distress.is_suspected() {
-                limiter.bic.acknowledge();
             }
         }
     }
@@ -303,8 +326,7 @@ impl Gate {
         let is_newcomer = self.queue.in_flight(&read.who) == 0;
         let has_room = |backend| is_exempt || self.limiters.get(&backend).is_none_or(|it| it.has_room(is_newcomer));
         let Some(backend) = waiter.try_start(&has_room) else { return false };
-        let is_spare = self.limiters.entry(backend).or_insert_with(|| Limiter::new(now)).take_slot(is_newcomer);
-        *slot = Some(Slot { backend, is_spare });
+        *slot = Some(self.limiters.entry(backend).or_insert_with(|| Limiter::new(now)).take_slot(backend, is_newcomer));
         self.queue.update(&read.who, |share| share.in_flight += 1);
         self.dequeue(id);
         true

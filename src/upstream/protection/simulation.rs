@@ -248,11 +248,13 @@ fn a_burst_on_a_healthy_cluster_hardly_waits_however_far_noisy_or_slow_its_etcd(
 }
 
 #[test]
-fn a_burst_of_small_lists_does_not_wait_for_the_clock() {
+fn small_lists_need_not_wait_for_the_clock_and_do_not_open_the_limit_for_large_ones() {
     for seed in SEEDS {
+        let small = Client { is_burst: true, cpu: 0.002, ..flood(1000) };
+        assert_eq!(World::new(seed, 1000, 1).run(3.0).with(small.clone()).run(0.25).clients[0].served, 1000, "{seed}");
         let mut world = World::new(seed, 1000, 1);
-        let burst = Client { is_burst: true, cpu: 0.002, ..flood(1000) };
-        assert_eq!(world.run(3.0).with(burst).run(0.25).clients[0].served, 1000, "{seed}");
+        let limiter = world.run(3.0).with(flood(150)).with(small).run(0.08).instances[0].gate.limiter(BackendId(0));
+        assert!(limiter.unwrap().in_flight() <= 8, "{seed}");
     }
 }
 
