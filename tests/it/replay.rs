@@ -292,3 +292,19 @@ async fn a_read_that_was_lost_twice_is_not_offered_for_a_retry() {
     }
     assert_eq!(rig.backends.seen("deadly").len(), 4);
 }
+
+#[tokio::test]
+async fn a_read_that_is_lost_between_its_head_and_its_body_is_sent_again() {
+    let rig = Rig::with(2).start().await;
+    let client = rig.client().await;
+    fail(&rig, CREATE, 1, || {
+        let (feed, body) = pipe();
+        tokio::spawn(async move {
+            pause(100).await;
+            feed.abort().await;
+        });
+        Reply::Answer(response(200, &[("content-length", "2607")], body))
+    });
+    let answer = client.get(CREATE).await;
+    assert_eq!(arrivals(&rig, CREATE), [1 - answer.backend(), answer.backend()]);
+}

@@ -90,6 +90,15 @@ pub(crate) fn head_bytes(head: &Parts) -> usize {
 }
 
 impl RelayedBody {
+    /// Waits for the first chunk, which is kept for the client.
+    pub(super) async fn read_first(&mut self) -> Result<(), Cut> {
+        if !self.rest.is_end() {
+            let chunk = poll_fn(|cx| self.rest.poll_chunk(cx)).await?;
+            self.read_ahead.push_back(Ok(chunk));
+        }
+        Ok(())
+    }
+
     /// The whole body, if it is no longer than `limit` and comes at once. What is read is kept for the client.
     pub(super) async fn peek(&mut self, limit: usize) -> Option<Vec<u8>> {
         let read = async {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Request, Response, StatusCode};
 
 use super::call::{Call, Forwarded, RelayedBody};
@@ -13,6 +14,7 @@ use super::protect::Placed;
 use crate::failure::Failure;
 use crate::k8s::request::{Class, Responder};
 use crate::k8s::status::has_passed_flow_control;
+use crate::net::body::Cut;
 use crate::proxy::context::{Initiator, RequestContext};
 use crate::telemetry::RequestResult;
 use crate::telemetry::metrics::Replay;
@@ -124,16 +126,27 @@ fn request_for(call: &Call, auth: &AuthContext, backend: &Backend) -> Result<Req
 
 /// For a read on a pooled HTTP/1.1 connection, which has no ping to tell a stuck one from a slow answer. So the read is
 /// sent on a new connection too, and the first keeps running. A failure of the new one is not returned.
-async fn if_stuck(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<UpstreamBody>, Failure> {
+async fn if_stuck(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<RelayedBody>, Failure> {
     connection::until_suspect(backend).await;
     if let Ok(checkout) = connection::replace_idle(&call.context.conn.pool, backend, auth.key).await {
         let request = request_for(call, auth, backend)?;
         Replay::ReadLost.count();
         if let Ok(response) = checkout.send(request).await {
-            return Ok(response);
+            return Ok(response.map(RelayedBody::from));
         }
     }
     std::future::pending().await
+}
+
+/// An apiserver writes a small answer's head and its body apart. A read is lost if it fails between the two, and can be
+/// sent again only while its client has seen neither. An answer with no length may be a stream, and does not wait.
+async fn until_begun(call: &Call, response: Response<UpstreamBody>) -> Result<Response<RelayedBody>, Failure> {
+    let (info, mut response) = (&call.context.info, response.map(RelayedBody::from));
+    if info.class == Class::Short && info.is_plain_read() && response.headers().contains_key(CONTENT_LENGTH) {
+        let begun = response.body_mut().read_first().await;
+        begun.map_err(|Cut| Failure::Broken("its answer ended after the head".into()))?;
+    }
+    Ok(response)
 }
 
 async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Result<Response<RelayedBody>, Failure> {
@@ -146,7 +159,8 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         None => Box::pin(connection::open(pool, backend, auth.key)).await?,
     };
     let given_up = checkout.until_given_up(pool, backend);
-    let sent = checkout.send(request_for(call, auth, backend)?);
+    let request = request_for(call, auth, backend)?;
+    let sent = async { until_begun(call, checkout.send(request).await?).await };
     let response = tokio::select! {
         biased;
         response = sent => response,
@@ -154,7 +168,7 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         failure = given_up, if info.is_plain_read() => Err(failure),
         response = async { Box::pin(if_stuck(call, auth, backend)).await }, if may_be_stuck => response,
     };
-    let response = response.map_err(|failure| match failure {
+    let mut response = response.map_err(|failure| match failure {
         Failure::Broken(_) if backend.probed() == BackendState::Unreachable => Failure::Silent,
         failure => failure,
     })?;
@@ -168,7 +182,6 @@ async fn exchange(call: &Call, auth: &AuthContext, backend: &Arc<Backend>) -> Re
         }
         _ => {}
     }
-    let mut response = response.map(RelayedBody::from);
     if info.responder != Responder::Proxied {
         strip_load_report(response.headers_mut());
     }
