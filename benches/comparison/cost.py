@@ -95,6 +95,8 @@ class Workload:
     terminates: bool = True
     bulk: bool = False
     tries_alternatives: bool = False
+    # HAProxy speaks HTTP/1.1 to the backend too. Over HTTP/2, none of h2load's requests through 2.6 succeeds.
+    only_http1: bool = False
 
     def trial(self, rig: Rig, proxy: Proxy) -> list[float]:
         with rig.backend(self.backend) as backend, rig.proxy(proxy, backend.port, bulk=self.bulk) as running:
@@ -106,9 +108,7 @@ COST = {
     "request-wait": Workload(
         "µs that a lone client waits for a GET", Backend.FILES, request_wait, tries_alternatives=True
     ),
-    "request-http1": Workload(
-        "CPU µs a 2 KiB GET over HTTP/1.1", Backend.FILES, request_http1, tries_alternatives=True
-    ),
+    "request-http1": Workload("CPU µs a 2 KiB GET over HTTP/1.1", Backend.FILES, request_http1, only_http1=True),
     "write": Workload("CPU µs a 4 KiB POST", Backend.STREAMS, write),
     "list": Workload("CPU µs a MiB of 4 MiB lists", Backend.FILES, large_list, bulk=True),
     "handshake": Workload("CPU µs a new connection and GET", Backend.FILES, handshake, tries_alternatives=True),
@@ -144,6 +144,8 @@ def report(rig: Rig, names: list[str]) -> None:
     for name in names:
         workload = WORKLOADS[name]
         among = rig.terminating if workload.terminates else rig.passthrough
+        if workload.only_http1:
+            among = [(proxy.alternatives or (proxy,))[0] for proxy in among]
         medians = rig.best_medians if workload.tries_alternatives else rig.medians
         print_comparison(among, {name: workload.unit}, medians(name, among, partial(workload.trial, rig)))
 
