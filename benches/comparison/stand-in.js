@@ -2,6 +2,7 @@
 //   node stand-in.js FOLDER PORT EVENT_SECONDS
 // @ts-check
 'use strict';
+const { createHash } = require('node:crypto');
 const { once } = require('node:events');
 const fs = require('node:fs');
 const http2 = require('node:http2');
@@ -12,6 +13,8 @@ const zlib = require('node:zlib');
 
 const [folder, port, eventSeconds] = process.argv.slice(2);
 const JSON_TYPE = 'application/json';
+// From RFC 6455, section 1.3.
+const WEBSOCKET_GUID = '258EAFA5-E914-47DA-95CA-C5AB0DC85B11';
 // Each event has this character once, by which clients count events in any encoding.
 const MARK = '~';
 // Text that compresses about as well as an object does.
@@ -106,9 +109,10 @@ async function log(query, response) {
  * @type {(request: http2.Http2ServerRequest, socket: import('node:tls').TLSSocket) => void}
  */
 function exec({ headers, url }, socket) {
+  const accept = createHash('sha1').update(`${headers['sec-websocket-key']}${WEBSOCKET_GUID}`).digest('base64');
   const protocol =
     headers.upgrade === 'websocket'
-      ? 'Sec-WebSocket-Protocol: v5.channel.k8s.io'
+      ? `Sec-WebSocket-Protocol: v5.channel.k8s.io\r\nSec-WebSocket-Accept: ${accept}`
       : 'X-Stream-Protocol-Version: v4.channel.k8s.io';
   socket.on('error', () => socket.destroy()).setNoDelay();
   socket.write(
