@@ -27,6 +27,7 @@ mod text;
 mod tls;
 mod upstream;
 mod who;
+mod work;
 mod yaml;
 
 #[cfg(feature = "internals")]

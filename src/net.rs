@@ -5,7 +5,6 @@ pub(crate) mod body;
 mod buffer;
 pub(crate) mod descriptors;
 mod published;
-mod registry;
 pub(crate) mod relay;
 pub(crate) mod sender;
 mod socket;
@@ -15,7 +14,6 @@ mod task;
 pub(crate) use batch::BatchedWriter;
 pub(crate) use buffer::{BLOCK, Buffer, free_spare_blocks};
 pub(crate) use published::Published;
-pub(crate) use registry::{Registered, Registration, Registry};
 pub(crate) use socket::{
     DownstreamTls, Socket, UpstreamTls, fix_unread, keep_alive, limit_unsent, linger, max_unread, peer_has_closed,
     unlimit_unsent,

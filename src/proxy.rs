@@ -10,16 +10,15 @@ mod buffer_budget;
 mod client_cert;
 mod connection;
 mod context;
-mod denial;
 mod downstream;
 mod ended;
 mod hop_by_hop;
 mod identity;
 mod listener;
-mod permit;
 mod pipeline;
 mod refusal;
 mod response;
+mod rules;
 mod saved_headers;
 mod slots;
 mod stage;
@@ -27,8 +26,6 @@ mod timing;
 mod usage;
 
 pub(crate) use connection::{Accepted, spawn};
-pub(crate) use denial::{Denial, DenialEffect, RuleHits, RuleId};
+pub(crate) use context::count_node_requests_hit;
 pub(crate) use listener::{ListenerState, Routing};
-pub(crate) use permit::{
-    count_node_requests_hit, review_permits, reviewer, rules_in_force, rules_revision, update_rules,
-};
+pub(crate) use rules::{rules_in_force, rules_revision, update_rules};

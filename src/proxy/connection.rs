@@ -14,7 +14,6 @@ mod upload_limit;
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -23,10 +22,9 @@ use tokio::time::{Instant, timeout_at};
 
 use self::detect::Detected;
 use self::proxy_header::ProxyHeader;
-use super::denial::{Denial, DenialEffect};
 use super::downstream::{ConnInfo, DownstreamConn};
 use super::listener::{ListenerState, Routing};
-use super::permit::PassthroughClient;
+use super::rules::PassthroughClient;
 use super::slots::{self, ConnectionSlot, HandshakeSlot};
 use super::stage::Stage;
 use super::timing::SERVER_FIRST_TIMEOUT;
@@ -35,6 +33,7 @@ use crate::failure::Handshake;
 use crate::net::{BLOCK, Socket};
 use crate::telemetry::handshakes;
 use crate::upstream::LOOP_CHECK_ALPN;
+use crate::work::{self, Denial, DenialEffect};
 
 /// An accepted connection, on its way to a worker.
 pub(crate) struct Accepted {
@@ -150,7 +149,7 @@ async fn route(
         (Mode::Terminate, Some(hello)) => hello,
         (Mode::Terminate, None) => return Ok(None),
         (Mode::Passthrough, hello) => {
-            let client = Rc::new(PassthroughClient { info, listener, pool: pool.name.clone() });
+            let client = work::open(|entry| PassthroughClient { info, listener, pool: pool.name.clone(), entry });
             return Ok(passthrough::start(socket, client, hello, pool, routing.timeouts));
         }
     };

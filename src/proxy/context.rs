@@ -1,5 +1,6 @@
 //! One request's context: what it is, who sent it, and how it went. Every phase sees the same one.
 
+use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -12,22 +13,21 @@ use http::header::USER_AGENT;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use tracing::Span;
 
-use super::denial::Denial;
 use super::downstream::DownstreamConn;
 use super::ended::{self, Details, logged};
-use super::identity::Identity;
-use super::permit::Permit;
+use super::identity::{Identity, Presented};
+use super::rules::Subject;
 use super::timing::YOUNG_REQUEST;
 use super::usage::Usage;
+use crate::acl::BlockList;
 use crate::k8s::request::{Class, RequestInfo};
 use crate::k8s::version::MinorVersion;
 use crate::telemetry::access::{self, End};
-use crate::telemetry::clients::{self, Charge, OpenKind, OpenStream, Sampled, SamplingKey, Traffic};
+use crate::telemetry::clients::{self, Charge, OpenKind, OpenStream, Traffic};
 use crate::telemetry::{RequestResult, metrics};
-use crate::upstream::{
-    Backend, InFlightGuard, Read, ReadEnd, RequestKind, RequestShape, StreamHandle, Topic, WorkKind,
-};
+use crate::upstream::{Backend, InFlightGuard, Read, ReadEnd, RequestKind, RequestShape, StreamHandle, WorkKind};
 use crate::who::Who;
+use crate::work::{self, Command, Denial, Entry, Placement, Topic, Work};
 
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 /// Of a header that is kept. client-go's User-Agent with a controller's name is about half as long.
@@ -43,8 +43,10 @@ pub(crate) struct RequestContext {
     pub started: Instant,
     /// `None` until the identify phase has run.
     pub identity: RefCell<Option<Identity>>,
-    /// Set when the block phase lets a client's request pass.
-    pub permit: OnceCell<Permit>,
+    /// What the access rules judge. Set when they let a client's request pass.
+    pub presented: OnceCell<Rc<Presented>>,
+    /// For a stream whose tokens lack their groups.
+    pub name_retries: Cell<Box<[NameRetry]>>,
     /// The latest that was tried.
     pub backend: Cell<Option<SocketAddr>>,
     /// Of the response's body.
@@ -59,11 +61,14 @@ pub(crate) struct RequestContext {
     /// Kept only for the access log.
     audit_id: OnceCell<Rc<str>>,
     usage: RefCell<Usage>,
-    /// Present while it has used something that is still to be charged.
-    sampling: Cell<Option<SamplingKey>>,
+    /// Sampled while it has used something that is still to be charged.
+    entry: Entry,
     /// Present once a long-lived response has begun, with whether it counts under its user's name.
     open_stream: RefCell<Option<(OpenStream, bool)>>,
 }
+
+/// Has a token reviewed again on this connection, if that is due. Returns whether it still lacks its groups.
+pub(crate) type NameRetry = Rc<dyn Fn(&Rc<DownstreamConn>) -> bool>;
 
 pub(crate) enum Initiator {
     Client,
@@ -109,7 +114,7 @@ impl RequestContext {
         identity: Option<Identity>,
     ) -> Rc<Self> {
         let started = Instant::now();
-        Rc::new(Self {
+        work::open(|entry| Self {
             conn,
             info,
             method,
@@ -117,7 +122,8 @@ impl RequestContext {
             span,
             started,
             identity: RefCell::new(identity),
-            permit: OnceCell::new(),
+            presented: OnceCell::new(),
+            name_retries: Cell::default(),
             backend: Cell::new(None),
             bytes: Cell::new(0),
             end: Cell::new(End::ClientClosed),
@@ -127,7 +133,7 @@ impl RequestContext {
             user_agent: OnceCell::new(),
             audit_id: OnceCell::new(),
             usage: RefCell::new(Usage::new(started)),
-            sampling: Cell::new(None),
+            entry,
             open_stream: RefCell::new(None),
         })
     }
@@ -140,13 +146,13 @@ impl RequestContext {
     }
 
     /// From here on, it is charged to its client.
-    pub(crate) fn note_request(self: &Rc<Self>, headers: &HeaderMap) {
+    pub(crate) fn note_request(&self, headers: &HeaderMap) {
         if let Some(agent) = headers.get(USER_AGENT) {
             let latest = self.conn.latest_agent.take().filter(|latest| latest.as_bytes() == agent.as_bytes());
             let agent = self.user_agent.get_or_init(|| latest.unwrap_or_else(|| kept(agent)));
             self.conn.latest_agent.set(Some(agent.clone()));
         }
-        self.start_sampling();
+        self.entry.set_sampled(true);
     }
 
     /// A backend has it.
@@ -199,10 +205,10 @@ impl RequestContext {
     }
 
     /// Charges its client for bytes that have passed.
-    pub(crate) fn note_bytes(self: &Rc<Self>, bytes: u64) {
+    pub(crate) fn note_bytes(&self, bytes: u64) {
         if bytes > 0 {
             self.usage.borrow_mut().add_bytes(bytes, Instant::now);
-            self.start_sampling();
+            self.entry.set_sampled(true);
         }
     }
 
@@ -216,10 +222,8 @@ impl RequestContext {
         self.conn.pool.responses.count(self.info.class, result, latency);
     }
 
-    fn start_sampling(self: &Rc<Self>) {
-        if self.sampling.get().is_none() {
-            self.sampling.set(Some(clients::start_sampling(Rc::<Self>::downgrade(self))));
-        }
+    fn subject(&self) -> Option<Subject<'_>> {
+        Some(Subject::Request(&self.conn, self.presented.get()?))
     }
 
     fn charge(&self, usage: Traffic) {
@@ -271,32 +275,57 @@ impl RequestContext {
     }
 
     /// Ready once a new access rule denies its client. Whoever waits for this request's sake must poll this too.
-    pub(crate) fn poll_denied(&self, cx: &mut Context<'_>) -> Poll<Denial> {
-        self.permit.get().map_or(Poll::Pending, |permit| permit.poll_withdrawn(cx))
+    pub(crate) fn poll_denied(&self, cx: &mut Context<'_>) -> Poll<Arc<Denial>> {
+        self.entry.poll_denied(cx)
     }
 
     pub(crate) fn has_certificate_user(&self) -> bool {
         matches!(*self.identity.borrow(), Some(Identity::Certificate(_)))
     }
 
-    /// Lists a long-lived request on its backend, under its client's name.
-    pub(crate) fn register_stream(&self, in_flight: InFlightGuard) -> StreamHandle {
-        let topic = Topic::of(self.info.group(), self.info.resource());
-        StreamHandle::new(in_flight, self.conn.info.peer.ip(), self.user_name(), topic)
+    /// Lists a long-lived request as being on its backend.
+    pub(crate) fn register_stream(self: &Rc<Self>, in_flight: InFlightGuard) -> StreamHandle {
+        StreamHandle::new(in_flight, self.clone(), |placement| self.describe(placement))
+    }
+
+    pub(crate) fn describe(&self, placement: &mut Placement) {
+        (placement.client, placement.user) = (Some(self.conn.info.peer.ip()), self.user_name());
+        placement.topic = Topic::of(self.info.group(), self.info.resource());
     }
 
     /// Moves a stream that began before its token had a name to that name's account. Returns whether a name is awaited.
     fn follow_name(&self) -> bool {
-        let mut open = self.open_stream.borrow_mut();
-        let Some((stream, is_named @ false)) = &mut *open else { return false };
-        if self.user_name().is_some() {
+        if let Some((stream, is_named @ false)) = &mut *self.open_stream.borrow_mut()
+            && self.user_name().is_some()
+        {
             (*stream, *is_named) = (OpenStream::new(self.who(), stream.kind()), true);
         }
-        self.identity.borrow().as_ref().is_some_and(Identity::awaits_name)
+        let mut retries = self.name_retries.take().into_vec();
+        retries.retain(|retry| retry(&self.conn));
+        let is_awaited = !retries.is_empty() || self.identity.borrow().as_ref().is_some_and(Identity::awaits_name);
+        self.name_retries.set(retries.into());
+        is_awaited
     }
 }
 
-impl Sampled for RequestContext {
+/// How many open requests of nodes a list would end, in one pool or in all.
+pub(crate) async fn count_node_requests_hit(list: BlockList, pool: Option<Arc<str>>) -> usize {
+    let hit = work::visit(move |work| {
+        let subject = (work as &dyn Any).downcast_ref::<RequestContext>()?.subject()?;
+        subject.is_node_hit_by(&list, pool.as_ref()).then_some(())
+    });
+    hit.await.len()
+}
+
+impl Work for RequestContext {
+    fn entry(&self) -> &Entry {
+        &self.entry
+    }
+
+    fn review(&self) -> Option<Command> {
+        self.subject()?.review()
+    }
+
     fn sample(&self, now: Instant) -> bool {
         // A busy worker may sample a request before it has run it.
         if self.identity.borrow().is_none() && self.status.get().is_none() {
@@ -310,12 +339,11 @@ impl Sampled for RequestContext {
         if let Some((read, took)) = usage.read(now) {
             self.conn.pool.time_read(read, took, false);
         }
-        self.charge(usage.take(now));
-        let goes_on = self.follow_name() || usage.is_busy();
-        if !goes_on {
-            self.sampling.set(None);
+        let used = usage.take(now);
+        if used != Traffic::default() {
+            self.charge(used);
         }
-        goes_on
+        self.follow_name() || usage.is_busy()
     }
 }
 
@@ -329,10 +357,7 @@ impl Drop for RequestContext {
         };
         let now = Instant::now();
         self.end_work(now, read_end, true);
-        let usage = self.sampling.take().map(|key| {
-            clients::stop_sampling(key);
-            self.usage.borrow_mut().take(now)
-        });
+        let usage = self.entry.is_sampled().then(|| self.usage.borrow_mut().take(now));
         if let Initiator::Proxy { .. } = self.initiator {
             return;
         }

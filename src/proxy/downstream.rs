@@ -23,12 +23,12 @@ use super::timing::CANCEL_INTERVAL;
 use crate::config::{self, Mode};
 use crate::failure::Handshake;
 use crate::k8s::identity::{Reserved, possible_tokens};
-use crate::net::Registration;
 use crate::telemetry::handshakes;
 use crate::tls::{self, CertificateInfo, Revocations};
 use crate::upstream::connection::OwnerId;
 use crate::upstream::{BackendId, Pool};
 use crate::who::{MAX_AGENT_BYTES, Who};
+use crate::work::{self, Command, Entry, Work};
 
 /// As many as an apiserver takes at once on one connection.
 const HTTP1_PERMITS: usize = 100;
@@ -67,7 +67,7 @@ pub(crate) struct DownstreamConn {
     /// The client has proved that it holds the first one's key. Nothing else about them is checked yet.
     chain: Vec<CertificateDer<'static>>,
     listener: Arc<ListenerState>,
-    registration: Registration<(), ()>,
+    entry: Entry,
     binding: RefCell<Option<Rc<Binding>>>,
     /// The certificate we served. Kept to explain a client that hangs up before its first request.
     served: Cell<Option<Arc<CertificateInfo>>>,
@@ -120,7 +120,7 @@ impl DownstreamConn {
         served: Arc<CertificateInfo>,
         is_http2: bool,
     ) -> Rc<Self> {
-        Rc::new(Self {
+        work::open(|entry| Self {
             info,
             pool,
             pinned: Cell::new(None),
@@ -132,7 +132,7 @@ impl DownstreamConn {
             http1_permits: Semaphore::new(HTTP1_PERMITS),
             token_gate: Semaphore::new(1),
             chain,
-            registration: listener.subscribe(),
+            entry,
             listener,
             binding: RefCell::new(None),
             served: Cell::new(Some(served)),
@@ -243,11 +243,9 @@ impl DownstreamConn {
         self.is_closing.get() || self.listener.is_closed() || leads_elsewhere || is_denied
     }
 
-    /// Ready after a change that makes it drain. Any change makes it let go of the old configuration.
+    /// Ready after a change that makes it drain.
     pub(crate) fn poll_draining(&self, cx: &mut Context<'_>) -> Poll<()> {
-        std::task::ready!(self.registration.poll_command(cx));
-        self.binding.borrow_mut().take_if(|binding| !self.is_current(binding));
-        if self.is_draining() { Poll::Ready(()) } else { Poll::Pending }
+        self.entry.poll_command(cx).map(drop)
     }
 
     /// After a 401. Only on a new connection can the client show a renewed certificate, so this one drains: in HTTP/2,
@@ -257,7 +255,7 @@ impl DownstreamConn {
         let is_refused = is_refused || self.revocation.borrow().is_some();
         if is_refused && (self.is_http2 || self.had_user.get()) {
             self.is_closing.set(true);
-            self.registration.send(());
+            self.entry.send(Command::Finish);
         }
     }
 
@@ -295,6 +293,18 @@ impl DownstreamConn {
         {
             handshakes::report(failure);
         }
+    }
+}
+
+impl Work for DownstreamConn {
+    fn entry(&self) -> &Entry {
+        &self.entry
+    }
+
+    /// It also lets go of an old configuration.
+    fn review(&self) -> Option<Command> {
+        self.binding.borrow_mut().take_if(|binding| !self.is_current(binding));
+        self.is_draining().then_some(Command::Finish)
     }
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use quick_cache::unsync::Cache;
 
-use super::denial::Denial;
 use crate::k8s::identity::User;
 use crate::k8s::jwt::{Claims, Jwt};
 use crate::k8s::review::UserInfo;
@@ -16,6 +15,7 @@ use crate::telemetry::access::Auth;
 use crate::tls;
 use crate::upstream::{Standing, TokenHash, TokenRecord, Tokens};
 use crate::who::{AUTHENTICATED, NODES, Who};
+use crate::work::Denial;
 
 const MAX_SHARED_TOKENS: usize = 1024;
 

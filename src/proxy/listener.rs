@@ -1,4 +1,4 @@
-//! What a listening socket leads to. Open connections follow it through reloads.
+//! What a listening socket leads to. Open connections follow a change of it at the next `work::review`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use arc_swap::ArcSwap;
 
 use crate::config::{Limits, Listener, Timeouts};
-use crate::net::{Registration, Registry};
 use crate::upstream::Pool;
 
 pub(crate) struct Routing {
@@ -23,35 +22,21 @@ pub(crate) struct ListenerState {
     closed: AtomicBool,
     /// Cleared when the process begins to stop, which fails the `live_paths` while the port serves on.
     pub is_live: AtomicBool,
-    /// Terminated connections. The only command is "look again".
-    clients: Registry<(), ()>,
 }
 
 impl ListenerState {
     pub(crate) fn new(routing: Arc<Routing>) -> Self {
-        Self {
-            routing: ArcSwap::new(routing),
-            revision: 0.into(),
-            closed: false.into(),
-            is_live: true.into(),
-            clients: Registry::default(),
-        }
+        Self { routing: ArcSwap::new(routing), revision: 0.into(), closed: false.into(), is_live: true.into() }
     }
 
     pub(crate) fn reroute(&self, routing: Arc<Routing>) {
         self.routing.store(routing);
         self.revision.fetch_add(1, SeqCst);
-        self.notify_clients();
     }
 
     /// Asks its connections to finish what they have and take nothing new.
     pub(crate) fn close(&self) {
         self.closed.store(true, SeqCst);
-        self.notify_clients();
-    }
-
-    fn notify_clients(&self) {
-        self.clients.entries().iter().for_each(|client| client.send(()));
     }
 
     pub(super) fn routing(&self) -> Arc<Routing> {
@@ -65,9 +50,5 @@ impl ListenerState {
 
     pub(super) fn is_closed(&self) -> bool {
         self.closed.load(SeqCst)
-    }
-
-    pub(super) fn subscribe(&self) -> Registration<(), ()> {
-        self.clients.register(())
     }
 }

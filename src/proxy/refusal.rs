@@ -11,7 +11,6 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Response, StatusCode};
 
 use super::context::RequestContext;
-use super::denial::Denial;
 use crate::failure::Failure;
 use crate::k8s::request::Class;
 use crate::k8s::status;
@@ -20,6 +19,7 @@ use crate::telemetry::access::End;
 use crate::telemetry::metrics::OwnError;
 use crate::text::printable;
 use crate::upstream::Rejected;
+use crate::work::Denial;
 
 pub(crate) const MAX_HEADER_FIELDS: usize = 8192;
 

@@ -17,7 +17,7 @@ use super::status::StatusReport;
 use super::{metrics, page};
 use crate::config::AdminPort;
 use crate::net::{Task, spawn_task};
-use crate::proxy::{Denial, DenialEffect};
+use crate::work::{Denial, DenialEffect};
 
 /// A newer connection pushes out the oldest, so that stalled ones cannot keep a health check from its answer.
 const MAX_CONNECTIONS: usize = 64;

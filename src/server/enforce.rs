@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::access::Enforcement;
 use super::process::{Process, ProcessPhase};
-use crate::proxy;
+use crate::{proxy, work};
 
 /// How soon a predecessor learns of a change in the file's access rules.
 const TELL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Ends what the rules in force deny, in this process and in its predecessors.
 pub(super) async fn enforce(process: &Process, change: Enforcement) -> Enforcement {
-    let ours = proxy::review_permits();
+    let ours = work::review();
     let theirs = tell_predecessor(process).await;
     let warnings = [change.warnings, theirs.warnings].concat();
     Enforcement { ended: ours.await + theirs.ended, warnings, pending: theirs.pending, ..change }

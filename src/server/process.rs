@@ -20,9 +20,10 @@ use super::state_file::{Commanded, StateFile};
 use super::workers::Workers;
 use crate::config::{Config, PoolKind};
 use crate::net::Task;
-use crate::proxy::{self, ListenerState, Routing};
+use crate::proxy::{ListenerState, Routing};
 use crate::telemetry::{access, log};
 use crate::upstream::{self, Pool, PoolManager};
+use crate::work;
 
 /// Bounds the work of closing a port while connections keep arriving.
 const MAX_BACKLOG_ON_CLOSE: usize = 4096;
@@ -177,7 +178,7 @@ impl Process {
             .filter(|pool| !pools.iter().any(|kept| Arc::ptr_eq(kept, pool)))
             .for_each(|pool| pool.close());
         self.config.replace(config);
-        drop(proxy::review_permits());
+        drop(work::review());
         Ok(())
     }
 
@@ -221,6 +222,7 @@ impl Process {
     pub(crate) fn leave_ports(&self) {
         self.phase.set(ProcessPhase::Stopping);
         self.ports.take().into_iter().for_each(|port| self.close_port(port, self.successor.get().is_none()));
+        drop(work::review());
         self.left_ports.notify_one();
     }
 

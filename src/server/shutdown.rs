@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::process::{Process, ProcessPhase};
 use super::reload;
 use crate::telemetry::panics::critical;
-use crate::upstream::{CutReason, StreamCommand, WorkKind};
+use crate::work::{self, Command, CutReason, WorkKind};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// For the client of an exec that is cut to read why. The ports are still open.
@@ -133,28 +133,28 @@ async fn serve_on(process: &Process, is_sigterm: bool) {
 }
 
 async fn end_what_is_left(process: &Process) {
-    let streams = |is_wanted: fn(WorkKind) -> bool| -> Vec<_> {
-        process.pools().iter().flat_map(|pool| pool.streams()).filter(|stream| is_wanted(stream.info.kind)).collect()
+    // Not awaited, since a stop must not depend on the workers.
+    let cut = |is_meant: fn(WorkKind) -> bool| {
+        drop(work::send_to(move |work| is_meant(work.kind), Command::Cut(CutReason::Shutdown)));
     };
-    let cut = |is_wanted| {
-        let cut = streams(is_wanted);
-        cut.iter().for_each(|stream| stream.send(StreamCommand::Cut(stream.info.backend(), CutReason::Shutdown)));
-        cut.len()
+    let open_tunnels = || -> usize {
+        process.pools().iter().flat_map(|pool| pool.backends()).map(|backend| backend.open(WorkKind::Tunnel)).sum()
     };
     let is_empty = || process.workers.connections() == 0;
 
-    if let tunnels @ 1.. = cut(|kind| kind == WorkKind::Tunnel) {
+    if let tunnels @ 1.. = open_tunnels() {
         tracing::warn!(tunnels, "ending the streams that are still open");
-        let _ = timeout(EXEC_GRACE, until(|| streams(|kind| kind == WorkKind::Tunnel).is_empty())).await;
+        cut(|kind| kind == WorkKind::Tunnel);
+        let _ = timeout(EXEC_GRACE, until(|| open_tunnels() == 0)).await;
     }
     process.leave_ports();
     let finish_watches = async {
         while !is_empty() {
             // GOAWAY goes first, so that the clients come back somewhere else.
             sleep(2 * POLL_INTERVAL).await;
-            let watches = streams(|kind| kind == WorkKind::Watch);
+            let watches = work::list(|work| work.kind == WorkKind::Watch).await;
             for batch in watches.chunks(watches.len().div_ceil(WATCH_BATCHES).max(100)) {
-                batch.iter().for_each(|watch| watch.send(StreamCommand::Finish));
+                batch.iter().for_each(|watch| watch.send(Command::Finish));
                 sleep(POLL_INTERVAL).await;
             }
         }

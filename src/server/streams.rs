@@ -12,9 +12,10 @@ use super::control::{ControlRequest, LINE_TIMEOUT};
 use super::process::Process;
 use crate::config::HostPort;
 use crate::telemetry::pod_streams::{PodStreamId, PodStreamReport};
-use crate::upstream::{CutReason, Pool, StreamCommand};
+use crate::upstream::Pool;
+use crate::work::{self, Command, CutReason, Placement};
 
-/// A command can be replaced before it is taken, so `close` repeats its own this often.
+/// How often `close` looks whether its stream has ended.
 const REPEAT_INTERVAL: Duration = Duration::from_millis(20);
 /// Longer than a closed stream's client has to read why, and shorter than a successor waits for our answer.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,16 +40,17 @@ pub(super) async fn list(process: &Process, backend: Option<String>) -> Result<S
         Some((_, address)) => pool.named(address),
         None => pool.backends(),
     };
-    let backends: Vec<_> = process.pools().iter().flat_map(backends_of).collect();
-    let entries: Vec<_> = backends.iter().flat_map(|backend| backend.streams()).collect();
+    let backends: Vec<_> = process.pools().iter().flat_map(backends_of).map(|backend| backend.id).collect();
+    let has_backend = !backends.is_empty();
+    let entries = work::list(move |work| work.pod_stream.is_some() && backends.contains(&work.backend)).await;
     let mut list: StreamList = match ask_predecessor(process, &ControlRequest::Streams { backend }).await {
         Ok(theirs) => theirs.unwrap_or_default(),
         Err(error) => {
             StreamList { warnings: vec![format!("{error}, so its streams are missing")], ..StreamList::default() }
         }
     };
-    list.has_backend |= !backends.is_empty();
-    list.streams.extend(entries.iter().filter_map(|entry| Some(entry.info.pod_stream.get()?.report())));
+    list.has_backend |= has_backend;
+    list.streams.extend(entries.iter().filter_map(|entry| Some(entry.pod_stream.as_ref()?.report())));
     // A port-forward that is moving is on two backends.
     list.streams.sort_by_key(|stream| stream.id);
     list.streams.dedup_by_key(|stream| stream.id);
@@ -65,12 +67,9 @@ fn parse_backend(text: &str) -> Result<(Option<&str>, HostPort), String> {
 
 /// Returns the stream once it has ended, or `None` if there is no such stream.
 pub(super) async fn close(process: &Process, id: PodStreamId) -> Result<Option<PodStreamReport>, String> {
-    let find = || {
-        let mut entries: Vec<_> = process.pools().iter().flat_map(|pool| pool.streams()).collect();
-        entries.retain(|entry| entry.info.pod_stream.get().is_some_and(|stream| stream.id == id));
-        entries
-    };
-    let Some(report) = find().first().and_then(|entry| Some(entry.info.pod_stream.get()?.report())) else {
+    let is_meant = move |work: &Placement| work.pod_stream.as_ref().is_some_and(|stream| stream.id == id);
+    let Some(report) = work::list(is_meant).await.first().and_then(|entry| Some(entry.pod_stream.as_ref()?.report()))
+    else {
         // An earlier process exits with its last stream, perhaps before it has answered. So that is looked up first.
         let theirs = ask_predecessor::<StreamList>(process, &ControlRequest::Streams { backend: None }).await?;
         let report = theirs.unwrap_or_default().streams.into_iter().find(|stream| stream.id == id);
@@ -78,8 +77,7 @@ pub(super) async fn close(process: &Process, id: PodStreamId) -> Result<Option<P
         return Ok(report);
     };
     let until_gone = async {
-        while let entries @ [_, ..] = &find()[..] {
-            entries.iter().for_each(|entry| entry.send(StreamCommand::Cut(entry.info.backend(), CutReason::Closed)));
+        while work::send_to(is_meant, Command::Cut(CutReason::Closed)).await > 0 {
             sleep(REPEAT_INTERVAL).await;
         }
     };

@@ -10,6 +10,7 @@ use super::process::Process;
 use super::status::{BackendReport, PoolReport};
 use crate::config::HostPort;
 use crate::upstream::{BackendState, Pool, WorkKind};
+use crate::work;
 
 const MAX_LISTED_CLIENTS: usize = 10;
 
@@ -31,7 +32,10 @@ pub(super) async fn ask_backend(
     if let (Ok(pool), Some(true), false) = (&found, drained, force) {
         refuse_outage(pool, &target)?;
     }
-    let ours = found.and_then(|pool| usage(&process.drains, &pool, &target, drained));
+    let ours = match found {
+        Ok(pool) => usage(&process.drains, &pool, &target, drained).await,
+        Err(unknown) => Err(unknown),
+    };
     let mut predecessor = process.predecessor.lock().await;
     let Some(conn) = &mut *predecessor else { return Ok(ours) };
     let silent = "an earlier apilb process, which may still have streams on this backend, does not answer\n\
@@ -76,7 +80,7 @@ fn refuse_outage(pool: &Pool, target: &HostPort) -> Result<(), String> {
     }
 }
 
-fn usage(drains: &Drains, pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup {
+async fn usage(drains: &Drains, pool: &Pool, target: &HostPort, drained: Option<bool>) -> BackendLookup {
     let backends = pool.named(target);
     if backends.is_empty() && !pool.unresolved().contains(target) && !pool.drained().contains(target) {
         let known: Vec<_> = pool.backends().iter().map(|backend| backend.address.to_string()).collect();
@@ -90,9 +94,9 @@ fn usage(drains: &Drains, pool: &Pool, target: &HostPort, drained: Option<bool>)
     };
     let mut counts = BTreeMap::<_, usize>::new();
     let mut pod_streams = Vec::new();
-    for stream in backends.iter().flat_map(|backend| backend.streams()) {
-        let info = &stream.info;
-        pod_streams.extend(info.pod_stream.get().map(|stream| stream.report()));
+    let ids: Vec<_> = backends.iter().map(|backend| backend.id).collect();
+    for info in work::list(move |work| ids.contains(&work.backend)).await {
+        pod_streams.extend(info.pod_stream.as_ref().map(|stream| stream.report()));
         if let Some(client) = info.client {
             *counts.entry((info.kind, client, info.user.clone())).or_default() += 1;
         }

@@ -12,6 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use crate::proxy::{self, Accepted, ListenerState};
 use crate::telemetry::panics;
 use crate::upstream::connection;
+use crate::work;
 
 pub(crate) struct Workers {
     workers: Vec<Worker>,
@@ -58,7 +59,7 @@ impl Worker {
         panics::spawn_critical_thread(format!("worker-{number}"), move || match runtime() {
             Ok(runtime) => {
                 let _ = report.send(Ok(runtime.handle().clone()));
-                runtime.block_on(work(incoming));
+                runtime.block_on(serve(incoming));
             }
             Err(error) => drop(report.send(Err(error))),
         })?;
@@ -70,8 +71,8 @@ pub(super) fn runtime() -> io::Result<LocalRuntime> {
     Builder::new_current_thread().enable_all().build_local(LocalOptions::default())
 }
 
-async fn work(mut incoming: UnboundedReceiver<Accepted>) {
-    tokio::task::spawn_local(panics::critical("access review", proxy::reviewer()));
+async fn serve(mut incoming: UnboundedReceiver<Accepted>) {
+    tokio::task::spawn_local(panics::critical("table of open work", work::serve_visits()));
     let mut sweeps = tokio::time::interval(Duration::from_secs(1));
     let mut trimmer = MemoryTrimmer::default();
     loop {
@@ -82,6 +83,7 @@ async fn work(mut incoming: UnboundedReceiver<Accepted>) {
             },
             _ = sweeps.tick() => {
                 connection::sweep();
+                work::sample();
                 crate::telemetry::clients::publish();
                 crate::net::close_spare_pipes();
                 trimmer.tick();

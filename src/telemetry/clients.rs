@@ -8,8 +8,6 @@ mod sketch;
 mod table;
 mod usage;
 
-pub(crate) use accounts::{
-    Charge, OpenStream, Sampled, SamplingKey, charge, publish, report, start_sampling, stop_sampling,
-};
+pub(crate) use accounts::{Charge, OpenStream, charge, publish, report};
 pub(crate) use report::{ClientReport, TopReport, TrafficReport};
 pub(crate) use usage::{OpenKind, Traffic};

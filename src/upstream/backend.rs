@@ -8,15 +8,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-pub(crate) use super::ids::{BackendId, WorkKind};
 use super::latency::{Latency, Slowness};
 use super::sentinel::RestartSentinel;
-use super::stream::{RegisteredStream, StreamRegistry};
 use super::timing::PROBE_NOW_TIMEOUT;
 use crate::config::HostPort;
 use crate::k8s::version::{MinorVersion, ServerVersion};
 use crate::net::Published;
 use crate::telemetry::ResponseMetrics;
+pub(crate) use crate::work::{BackendId, WorkKind};
 
 pub(crate) struct Backend {
     pub id: BackendId,
@@ -27,8 +26,6 @@ pub(crate) struct Backend {
     pub responses: ResponseMetrics,
     pub latency: Latency,
     pub(super) status: Published<BackendStatus>,
-    /// Its long-lived work, and its pooled connections.
-    pub(super) registry: StreamRegistry,
     /// For each kind, the work that began before its cutoff, and after it.
     in_flight: [[AtomicUsize; 2]; WorkKind::ALL.len()],
     requests: AtomicU64,
@@ -153,7 +150,6 @@ impl Backend {
             responses: ResponseMetrics::default(),
             latency: Latency::default(),
             status: Published::new(status),
-            registry: StreamRegistry::default(),
             in_flight: Default::default(),
             requests: AtomicU64::new(0),
             refuses_streams: AtomicBool::new(false),
@@ -193,11 +189,6 @@ impl Backend {
 
     pub(crate) fn open_before_cutoff(&self, kind: WorkKind) -> usize {
         self.in_flight[kind as usize][0].load(Relaxed)
-    }
-
-    /// A copy, which takes time in proportion to their number.
-    pub(crate) fn streams(&self) -> Vec<RegisteredStream> {
-        self.registry.entries()
     }
 
     /// Everything long-lived.

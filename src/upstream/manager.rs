@@ -10,12 +10,12 @@ mod spare;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep};
 
 use self::evacuate::Evacuator;
 use self::rebalance::Rebalancer;
 use self::refresh::Refresher;
-use super::backend::{BackendId, WorkKind};
+use super::backend::{Backend, BackendId, BackendStatus, WorkKind};
 use super::outlier::OutlierDetector;
 use super::pool::Pool;
 use super::protection::Episode;
@@ -25,17 +25,20 @@ use super::{discovery, front_proxy, version};
 use crate::config::{Balance, Host};
 use crate::net::{Task, spawn_task};
 use crate::telemetry::panics::critical;
+use crate::work;
 
 pub(crate) struct PoolManager {
     pub pool: Arc<Pool>,
-    _tasks: [Task; 3],
+    _tasks: [Task; 4],
 }
 
 impl PoolManager {
     pub(crate) fn start(pool: Arc<Pool>) -> Self {
         let manager = spawn_task(critical("pool manager", reconcile(pool.clone())));
+        let steering = spawn_task(critical("stream steering", steer(pool.clone())));
         let discovery = spawn_task(critical("discovery", discovery::follow(pool.clone())));
-        Self { _tasks: [manager, discovery, spawn_task(critical("resolver", follow_names(pool.clone())))], pool }
+        let resolver = spawn_task(critical("resolver", follow_names(pool.clone())));
+        Self { _tasks: [manager, steering, discovery, resolver], pool }
     }
 }
 
@@ -51,32 +54,48 @@ async fn follow_names(pool: Arc<Pool>) {
 }
 
 async fn reconcile(pool: Arc<Pool>) {
-    let mut monitors = HashMap::new();
-    let (mut evacuator, mut refresher, mut rebalancer) =
-        (Evacuator::default(), Refresher::default(), Rebalancer::default());
+    let (mut monitors, mut ticks) = (HashMap::new(), ticks());
     let (mut episode, mut outliers) = (Episode::default(), OutlierDetector::default());
-    let mut ticks = interval(RECONCILE_INTERVAL);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         start_monitors(&pool, &mut monitors);
         tokio::select! {
             _ = ticks.tick() => {}
             () = pool.changed.notified() => continue,
         }
-        let backends: Vec<_> = pool.backends().into_iter().map(|backend| (backend.status(), backend)).collect();
         pool.tick_protection(&pool.backends(), &mut episode);
-        spare::tick(&mut outliers, &pool, &backends);
-        let config = pool.config();
-        let watches = || pool.streams().into_iter().filter(|stream| stream.info.kind == WorkKind::Watch).collect();
-        // The most urgent comes last, since a later command replaces an earlier one.
+        spare::tick(&mut outliers, &pool, &statuses(&pool));
+    }
+}
+
+/// A task of its own, since it waits for the workers, and protection must not.
+async fn steer(pool: Arc<Pool>) {
+    let (mut evacuator, mut refresher, mut rebalancer, mut ticks) =
+        (Evacuator::default(), Refresher::default(), Rebalancer::default(), ticks());
+    loop {
+        ticks.tick().await;
+        let (backends, config) = (statuses(&pool), pool.config());
+        let watches = async || {
+            let ours: Vec<_> = backends.iter().map(|(_, backend)| backend.id).collect();
+            work::list(move |work| work.kind == WorkKind::Watch && ours.contains(&work.backend)).await
+        };
         if config.move_watches {
             if config.balance == Balance::Request {
-                rebalancer.tick(&backends, watches);
+                rebalancer.tick(&backends, watches).await;
             }
-            refresher.tick(&backends, watches);
+            refresher.tick(&backends, watches).await;
         }
-        evacuator.tick(&pool, &backends);
+        evacuator.tick(&pool, &statuses(&pool)).await;
     }
+}
+
+fn ticks() -> Interval {
+    let mut ticks = interval(RECONCILE_INTERVAL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
+fn statuses(pool: &Pool) -> Vec<(BackendStatus, Arc<Backend>)> {
+    pool.backends().into_iter().map(|backend| (backend.status(), backend)).collect()
 }
 
 /// Starts the tasks of new backends, and forgets removed ones that are empty.

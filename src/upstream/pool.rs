@@ -17,7 +17,6 @@ use super::protection::{Costs, Gate};
 use super::resolve::Addresses;
 use super::search_budget::SearchBudget;
 use super::settings::PoolSettings;
-use super::stream::RegisteredStream;
 use super::timing::SAME_START;
 use super::tokens::Tokens;
 use super::trust::Trust;
@@ -256,11 +255,6 @@ impl Pool {
 
     pub(crate) fn backend(&self, id: BackendId) -> Option<Arc<Backend>> {
         self.backends.load().iter().find(|backend| backend.id == id).cloned()
-    }
-
-    /// One that moves meanwhile may be missing, or there twice.
-    pub(crate) fn streams(&self) -> Vec<RegisteredStream> {
-        self.backends.load().iter().flat_map(|backend| backend.streams()).collect()
     }
 
     pub(crate) fn note_outcome(

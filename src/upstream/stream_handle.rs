@@ -1,25 +1,24 @@
-//! An open stream's own end of its entry in a backend's registry.
+//! Long-lived work's hold on its backend.
 
-use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::backend::{Backend, InFlightGuard};
-use super::stream::{Mobility, StreamCommand, StreamInfo, Topic};
-use crate::net::Registration;
-use crate::telemetry::pod_streams::PodStream;
+use crate::work::{Command, Mobility, Placement, Work};
 
-/// Keeps a long-lived piece of work counted on its backend and listed there, so that the control thread can move or end it.
+/// Keeps work counted on its backend, and listed as being there, so that the control thread can move or end it.
 pub(crate) struct StreamHandle {
     in_flight: InFlightGuard,
-    registration: Registration<StreamInfo, StreamCommand>,
+    work: Rc<dyn Work>,
 }
 
 impl StreamHandle {
-    pub(crate) fn new(in_flight: InFlightGuard, client: IpAddr, user: Option<Arc<str>>, topic: Topic) -> Self {
-        let (backend, kind) = (in_flight.backend(), in_flight.kind());
-        let info = StreamInfo { kind, client: Some(client), user, topic, ..StreamInfo::pooled(backend.id) };
-        Self { registration: backend.registry.register(info), in_flight }
+    pub(crate) fn new(in_flight: InFlightGuard, work: Rc<dyn Work>, describe: impl FnOnce(&mut Placement)) -> Self {
+        let mut placement = Placement::new(in_flight.backend().id, in_flight.kind());
+        describe(&mut placement);
+        work.entry().set_placement(Some(placement));
+        Self { in_flight, work }
     }
 
     pub(crate) fn backend(&self) -> &Arc<Backend> {
@@ -28,21 +27,22 @@ impl StreamHandle {
 
     /// For a stream that has moved.
     pub(crate) fn transfer(&mut self, in_flight: InFlightGuard) {
-        self.registration.transfer(&in_flight.backend().registry);
-        let mut placement = self.registration.info().placement.lock();
-        (placement.backend, placement.told_to_go) = (in_flight.backend().id, None);
+        let to = in_flight.backend().id;
+        self.work.entry().edit_placement(|placement| (placement.backend, placement.told_to_go) = (to, None));
         self.in_flight = in_flight;
     }
 
-    pub(crate) fn describe(&self, stream: Arc<PodStream>) {
-        self.registration.info().pod_stream.get_or_init(|| stream);
-    }
-
     pub(crate) fn set_mobility(&self, mobility: Mobility) {
-        self.registration.info().placement.lock().mobility = mobility;
+        self.work.entry().edit_placement(|placement| placement.mobility = mobility);
     }
 
-    pub(crate) fn poll_command(&self, cx: &mut Context<'_>) -> Poll<StreamCommand> {
-        self.registration.poll_command(cx)
+    pub(crate) fn poll_command(&self, cx: &mut Context<'_>) -> Poll<Command> {
+        self.work.entry().poll_command(cx)
+    }
+}
+
+impl Drop for StreamHandle {
+    fn drop(&mut self) {
+        self.work.entry().set_placement(None);
     }
 }

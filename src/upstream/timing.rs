@@ -140,8 +140,6 @@ pub(crate) const API_SERVICE_TIMEOUT: Duration = seconds(2);
 pub(crate) const NAME_LIFETIME: Duration = seconds(600);
 /// After a review that left the name or the groups unknown, as when an admission webhook is down.
 pub(crate) const REVIEW_RETRY: Backoff = Backoff::new(seconds(5), NAME_LIFETIME);
-/// How often a token that has open streams and no name is checked for a review that is due.
-pub(crate) const REVIEW_CHECK_INTERVAL: Duration = seconds(1);
 /// A review keeps its turn at least this long, which with the number of turns is the rate limit.
 pub(crate) const REVIEW_SPACING: Duration = millis(100);
 /// Until a review that hangs, as behind a dead webhook, is backed up by an impersonation; and then until it is given up.

@@ -98,7 +98,7 @@ pub(crate) fn serve(stream: DownstreamTls, conn: Rc<DownstreamConn>) -> Stage {
         let mut timer = pin!(sleep_until(Instant::now() + header_timeout));
         let result = poll_fn(|cx| {
             if conn.poll_draining(cx).is_ready() {
-                shared.draining_since.set(Some(Instant::now()));
+                shared.draining_since.update(|since| since.or(Some(Instant::now())));
             }
             if let Poll::Ready(result) = connection.poll_without_shutdown(cx) {
                 return Poll::Ready(Http1End::Closed(result));

@@ -17,21 +17,21 @@ use crate::net::descriptors::CountedSocket;
 use crate::net::relay::{Relay, RelayTimeouts};
 use crate::net::{self, Buffer, Socket};
 use crate::proxy::downstream::ConnInfo;
-use crate::proxy::permit::{PassthroughClient, Permit, PermitHolder};
 use crate::proxy::response::{end_of_cut, end_of_relay};
+use crate::proxy::rules::{PassthroughClient, Subject};
 use crate::proxy::stage::Stage;
 use crate::telemetry::Throttle;
 use crate::telemetry::access::{self, End};
 use crate::telemetry::clients::OpenStream;
 use crate::telemetry::metrics::Replay;
 use crate::tls::ClientHello;
-use crate::upstream::{PickHints, Pool, StreamCommand, StreamHandle, Topic, WorkKind, connection};
+use crate::upstream::{InFlightGuard, PickHints, Pool, StreamHandle, WorkKind, connection};
+use crate::work::Command;
 
 /// A connection that is being relayed. It is logged when dropped, since an eviction drops it at any point.
 struct PassthroughConn {
     relay: Relay<TcpStream, TcpStream, Option<Box<AlertWatcher>>>,
     peer: Rc<PassthroughClient>,
-    permit: Permit,
     handle: StreamHandle,
     account: OpenStream,
     started: Instant,
@@ -49,16 +49,17 @@ pub(crate) fn start(
     pool: Arc<Pool>,
     timeouts: Timeouts,
 ) -> Option<Stage> {
-    let permit = PermitHolder::Passthrough(peer.clone()).admit().ok()?;
+    Subject::Passthrough(&peer).admit().ok()?;
     let (client, mut early, counted) = socket.into_parts();
     early.shrink();
     Some(Stage::new(async move {
         let (info, started) = (&peer.info, Instant::now());
         let account = OpenStream::passthrough(info.peer.ip());
-        let Some((backend, handle)) = connect(&pool, info).instrument(info.span.clone()).await else {
+        let Some((backend, in_flight)) = connect(&pool, info).instrument(info.span.clone()).await else {
             log(&peer, None, started, 0, End::NoBackend);
             return None;
         };
+        let handle = StreamHandle::new(in_flight, peer.clone(), |placement| placement.client = Some(info.peer.ip()));
         let limit = (pool.config().kind == PoolKind::Apiserver).then(|| {
             net::limit_unsent(&backend);
             if client.peer_addr().is_ok_and(|hop| hop.ip().to_canonical().is_loopback()) {
@@ -71,19 +72,16 @@ pub(crate) fn start(
         let timeouts = RelayTimeouts { idle: timeouts.stream_idle, half_closed: timeouts.half_closed };
         let relay = Relay::new((client, early), (backend, Buffer::default()), alerts, timeouts);
         let _sockets = [counted, CountedSocket::default()];
-        let mut conn = PassthroughConn { relay, peer, permit, handle, account, started, end: None, limit, _sockets };
+        let mut conn = PassthroughConn { relay, peer, handle, account, started, end: None, limit, _sockets };
         Some(Stage::new(poll_fn(move |cx| conn.poll(cx).map(|()| None))))
     }))
 }
 
 impl PassthroughConn {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let end = if self.permit.poll_withdrawn(cx).is_ready() {
+        let end = if let Poll::Ready(Command::Cut(reason)) = self.handle.poll_command(cx) {
             self.reset_on_close();
-            End::Denied
-        } else if let Poll::Ready(StreamCommand::Cut(_, reason)) = self.handle.poll_command(cx) {
-            self.reset_on_close();
-            end_of_cut(reason)
+            end_of_cut(&reason)
         } else {
             let before = self.relay.total_bytes();
             let polled = self.relay.poll(cx);
@@ -129,7 +127,7 @@ impl Drop for PassthroughConn {
 }
 
 /// Tries each backend once.
-async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandle)> {
+async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, InFlightGuard)> {
     static WARNINGS: Throttle = Throttle::new();
     let mut hints = PickHints { avoided: Box::pin(pool.refresh_probes()).await, ..PickHints::default() };
     let mut errors = Vec::new();
@@ -139,7 +137,7 @@ async fn connect(pool: &Pool, info: &ConnInfo) -> Option<(TcpStream, StreamHandl
         }
         let backend = in_flight.backend();
         let failure = match connection::passthrough(pool, backend, info.peer, info.local).await {
-            Ok(stream) => return Some((stream, StreamHandle::new(in_flight, info.peer.ip(), None, Topic::default()))),
+            Ok(stream) => return Some((stream, in_flight)),
             Err(failure) => failure,
         };
         tracing::debug!(backend = %backend.address, %failure, "attempt failed");

@@ -3,7 +3,6 @@
 //! Admission can block a review, so a name is never needed to get in. One that comes late ends what a rule denies.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,6 +11,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri};
+use quick_cache::unsync::Cache;
 use serde_json::Value;
 use tokio::time::{sleep, sleep_until, timeout};
 use tracing::Span;
@@ -24,32 +24,30 @@ use crate::k8s::request::{Class, RequestInfo};
 use crate::k8s::review::{IMPERSONATION, LIVEZ, REVIEW, REVIEWS, UserInfo};
 use crate::k8s::status::has_passed_authentication;
 use crate::net::body::InboundBody;
-use crate::proxy::context::{Initiator, RequestContext};
+use crate::proxy::context::{Initiator, NameRetry, RequestContext};
 use crate::proxy::downstream::DownstreamConn;
 use crate::proxy::identity::{Identity, names_of};
-use crate::proxy::permit;
+use crate::proxy::rules;
 use crate::telemetry::Throttle;
 use crate::upstream::connection::ReplayBody;
-use crate::upstream::timing::{
-    REVIEW_CHECK_INTERVAL, REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE,
-};
-use crate::upstream::{Backend, PickHints, Standing, TokenRecord, WorkKind};
+use crate::upstream::timing::{REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE};
+use crate::upstream::{Backend, PickHints, Standing, TokenHash, TokenRecord, WorkKind};
 
 /// Of a review's answer. A user can have thousands of groups.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-/// An open stream, and its target for the sake of the host.
-type OpenStream = (Weak<RequestContext>, Uri);
+const MAX_SHARED_RETRIES: usize = 1024;
+
+type SharedRetry = Weak<dyn Fn(&Rc<DownstreamConn>) -> bool>;
 
 thread_local! {
-    /// This worker's streams whose token lacks its groups, by the token's record. One task serves each entry.
-    static UNNAMED: RefCell<HashMap<*const TokenRecord, Vec<OpenStream>>> = RefCell::default();
+    /// A retry holds its token, which can be a kilobyte, so that token's streams share one.
+    static SHARED_RETRIES: RefCell<Cache<TokenHash, SharedRetry>> = RefCell::new(Cache::new(MAX_SHARED_RETRIES));
 }
 
-/// Asks for one token's name, in the name of the connection that sent it.
+/// Asks for one token's name, in the name of a connection that has sent it.
 #[derive(Clone)]
 struct Reviewer<P> {
-    conn: Weak<DownstreamConn>,
     record: Arc<TokenRecord>,
     /// The token, as it was issued.
     authorization: HeaderValue,
@@ -61,7 +59,7 @@ struct Reviewer<P> {
 /// Has the request's tokens reviewed, and waits briefly for that.
 pub(super) async fn wait(call: &Call, phases: impl Phases) {
     join_all(Reviewer::all(call, phases).map(async |reviewer| {
-        reviewer.start(None);
+        reviewer.start(&call.context.conn, None);
         reviewer.record.until_reviewed().await;
     }))
     .await;
@@ -86,11 +84,10 @@ pub(super) fn note_answer(call: &Call, auth: &AuthContext, answer: Option<&Forwa
     };
     // A 403 or a 404 probably came from behind authentication too, and the review will tell.
     if is_wanted && (is_authenticated || matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) {
-        for reviewer in Reviewer::all(call, phases) {
-            reviewer.start(Some(in_flight.backend()));
-            if is_stream {
-                reviewer.repeat_while_open(context);
-            }
+        let reviewers: Vec<_> = Reviewer::all(call, phases).collect();
+        reviewers.iter().for_each(|reviewer| reviewer.start(&context.conn, Some(in_flight.backend())));
+        if is_stream {
+            context.name_retries.set(reviewers.into_iter().map(Reviewer::into_retry).collect());
         }
     }
 }
@@ -102,7 +99,6 @@ impl<P: Phases> Reviewer<P> {
             let issued = Jwt::parse(&sent).map_or_else(|| sent.to_vec(), |jwt| jwt.compact());
             let uri = Uri::builder().scheme("https").authority(head.uri.authority()?.as_str()).path_and_query("/");
             Some(Self {
-                conn: Rc::downgrade(&context.conn),
                 record: context.conn.token(&sent).record.clone(),
                 authorization: HeaderValue::from_bytes(&[b"Bearer ", &*issued].concat()).ok()?,
                 uri: uri.build().ok()?,
@@ -112,45 +108,34 @@ impl<P: Phases> Reviewer<P> {
     }
 
     /// A failed review is repeated at the token's next request, and a stream's client may never make one.
-    fn repeat_while_open(mut self, stream: &Rc<RequestContext>) {
-        let is_first = UNNAMED.with_borrow_mut(|unnamed| {
-            let streams = unnamed.entry(Arc::as_ptr(&self.record)).or_default();
-            streams.push((Rc::downgrade(stream), self.uri.clone()));
-            streams.len() == 1
-        });
-        if is_first {
-            tokio::task::spawn_local(async move {
-                while let Some((stream, uri)) = self.unnamed_stream() {
-                    (self.conn, self.uri) = (Rc::downgrade(&stream.conn), uri);
-                    drop(stream);
-                    self.start(None);
-                    sleep(REVIEW_CHECK_INTERVAL).await;
-                }
-            });
-        }
-    }
-
-    /// One of the token's open streams, for as long as it lacks its groups. `None` has removed its entry.
-    fn unnamed_stream(&self) -> Option<(Rc<RequestContext>, Uri)> {
-        UNNAMED.with_borrow_mut(|unnamed| {
-            let key = Arc::as_ptr(&self.record);
-            let mut streams = unnamed.remove(&key).filter(|_| self.record.lacks_groups())?;
-            streams.retain(|(stream, _)| stream.strong_count() > 0);
-            let found = streams.last().and_then(|(stream, uri)| Some((stream.upgrade()?, uri.clone())))?;
-            unnamed.insert(key, streams);
-            Some(found)
+    fn into_retry(self) -> NameRetry {
+        let hash = self.record.hash;
+        SHARED_RETRIES.with_borrow_mut(|shared| {
+            shared.get(&hash).and_then(Weak::upgrade).unwrap_or_else(|| {
+                let retry: NameRetry = Rc::new(move |conn| {
+                    let lacks_groups = self.record.lacks_groups();
+                    if lacks_groups {
+                        self.start(conn, None);
+                    }
+                    lacks_groups
+                });
+                shared.insert(hash, Rc::downgrade(&retry));
+                retry
+            })
         })
     }
 
     /// Starts a review in a task of its own, if one is due and the queue has room.
-    fn start(&self, backend: Option<&Arc<Backend>>) {
-        let Some(conn) = self.conn.upgrade().filter(|_| self.record.wants_review(Instant::now())) else { return };
+    fn start(&self, conn: &Rc<DownstreamConn>, backend: Option<&Arc<Backend>>) {
+        if !self.record.wants_review(Instant::now()) {
+            return;
+        }
         let is_accepted = self.record.standing() == Standing::Accepted;
         let Ok(place) = conn.pool.tokens.review_queue(is_accepted).places.clone().try_acquire_owned() else { return };
         if !self.record.begin_review(Instant::now()) {
             return;
         }
-        let (reviewer, backend) = (self.clone(), backend.cloned());
+        let (reviewer, conn, backend) = (self.clone(), conn.clone(), backend.cloned());
         tokio::task::spawn_local(async move {
             let turn = conn.pool.tokens.review_queue(is_accepted).turns.acquire().await;
             // Another account's review may have named it meanwhile.
@@ -170,9 +155,9 @@ impl<P: Phases> Reviewer<P> {
         let (pool, names) = (&conn.pool, found.as_ref().map(names_of));
         pool.tokens.end_review(&self.record, found, Instant::now());
         // The rules are read after the name is stored, so a rule that comes meanwhile is seen here or sees the name.
-        let rules = permit::rules_in_force();
+        let rules = rules::rules_in_force();
         if names.is_some_and(|names| rules.name_any(&pool.name, &names)) {
-            permit::review_for_new_name();
+            rules::review_for_new_name();
         }
         if self.record.lacks_groups()
             && self.record.standing() == Standing::Accepted
@@ -200,7 +185,7 @@ impl<P: Phases> Reviewer<P> {
             let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
             UserInfo::of_review(&self.send(conn, &backend, (Method::POST, REVIEWS), headers, REVIEW).await?)
         };
-        let is_urgent = self.record.awaits_name() && permit::rules_in_force().name_users(&conn.pool.name);
+        let is_urgent = self.record.awaits_name() && rules::rules_in_force().name_users(&conn.pool.name);
         let patience = if is_urgent { URGENT_REVIEW_PATIENCE } else { REVIEW_PATIENCE };
         let meanwhile = async {
             sleep(patience).await;

@@ -52,7 +52,7 @@ struct Stall {
 }
 
 impl Content {
-    pub(crate) fn relayed(body: RelayedBody, in_flight: InFlightGuard, context: &RequestContext) -> Self {
+    pub(crate) fn relayed(body: RelayedBody, in_flight: InFlightGuard, context: &Rc<RequestContext>) -> Self {
         match context.info.class {
             Class::Short => Self::Short(body, in_flight),
             _ => Self::Stream(Box::new(body), context.register_stream(in_flight)),

@@ -75,7 +75,7 @@ impl Tunnel {
         let redialer = request.as_ref().and_then(|request| request.redialer.clone());
         let record = request.and_then(|request| request.record.start(&in_flight, context));
         let handle = match &record {
-            Some(record) => record.register(in_flight),
+            Some(record) => record.register(in_flight, context.clone()),
             None => {
                 context.note_response(StatusCode::SWITCHING_PROTOCOLS, response.headers());
                 context.register_stream(in_flight)

@@ -3,12 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
-
-use slab::Slab;
 
 use super::report::TopReport;
 use super::table::{Activity, ClientTable, WorkerId};
@@ -24,17 +22,7 @@ static TABLE: LazyLock<Guarded<ClientTable>> = LazyLock::new(|| Guarded::new(Cli
 
 thread_local! {
     static ACCOUNTS: RefCell<Accounts> = RefCell::new(Accounts::new());
-    static SAMPLED: RefCell<Slab<Weak<dyn Sampled>>> = const { RefCell::new(Slab::new()) };
 }
-
-/// Work that has used something for which it has not been charged yet.
-pub(crate) trait Sampled {
-    /// Charges for it. Returns whether it must be sampled again; if not, its `SamplingKey` is void.
-    fn sample(&self, now: Instant) -> bool;
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct SamplingKey(usize);
 
 /// What a request has used since it was last charged.
 pub(crate) struct Charge<'a> {
@@ -64,14 +52,6 @@ struct Account {
     open: Cell<OpenCounts>,
 }
 
-pub(crate) fn start_sampling(work: Weak<dyn Sampled>) -> SamplingKey {
-    SamplingKey(SAMPLED.with_borrow_mut(|sampled| sampled.insert(work)))
-}
-
-pub(crate) fn stop_sampling(SamplingKey(key): SamplingKey) {
-    SAMPLED.with_borrow_mut(|sampled| sampled.try_remove(key));
-}
-
 pub(crate) fn charge(who: Who, Charge { usage, request, user_agent, address }: Charge<'_>) {
     account(who).record(|activity| {
         let weight = usage.weight();
@@ -86,13 +66,6 @@ pub(crate) fn charge(who: Who, Charge { usage, request, user_agent, address }: C
 
 /// Adds this thread's accounts to the table. Each worker calls it once a second.
 pub(crate) fn publish() {
-    let now = Instant::now();
-    SAMPLED.with_borrow_mut(|sampled| {
-        sampled.retain(|_, work| work.upgrade().is_some_and(|work| work.sample(now)));
-        if sampled.len() < sampled.capacity() / 4 {
-            sampled.shrink_to_fit();
-        }
-    });
     ACCOUNTS.with_borrow_mut(Accounts::publish);
 }
 

@@ -18,7 +18,7 @@ use crate::failure::Failure;
 use crate::net::UpstreamTls;
 use crate::net::body::{BodySource, HyperBody, InboundBody};
 use crate::upstream::backend::Backend;
-use crate::upstream::stream::StreamInfo;
+use crate::work::{Entry, Placement, WorkKind};
 
 /// Beyond these, a burst's connections are closed when their requests end.
 const MAX_IDLE: usize = 128;
@@ -47,16 +47,12 @@ impl Http1Conn {
             .max_buf_size(MAX_RESPONSE_HEAD)
             .handshake(TokioIo::new(stream))
             .await?;
-        let registration = backend.registry.register(StreamInfo::pooled(backend.id));
+        let entry = Entry::placed(Placement::new(backend.id, WorkKind::Request));
         tokio::task::spawn_local(async move {
             let mut connection = pin!(connection.with_upgrades());
             // Errors reach the request that they concern.
             poll_fn(|cx| {
-                if registration.poll_command(cx).is_ready() {
-                    Poll::Ready(())
-                } else {
-                    connection.as_mut().poll(cx).map(drop)
-                }
+                if entry.poll_command(cx).is_ready() { Poll::Ready(()) } else { connection.as_mut().poll(cx).map(drop) }
             })
             .await;
         });

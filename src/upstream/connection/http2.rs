@@ -21,8 +21,8 @@ use crate::net::sender::{BodySender, QueuedData};
 use crate::net::{BatchedWriter, Task, UpstreamTls, spawn_task};
 use crate::upstream::backend::Backend;
 use crate::upstream::pool::Pool;
-use crate::upstream::stream::StreamInfo;
 use crate::upstream::timing::CANCELLED_SLOT_REST;
+use crate::work::{Entry, Placement, WorkKind};
 
 pub(crate) const MAX_RESPONSE_HEAD: usize = (1 << 20) + (64 << 10);
 /// What one stalled reader can make us hold.
@@ -86,7 +86,7 @@ impl Http2Conn {
             pong = pings.ping(Ping::opaque()) => { pong?; }
             ended = &mut driver => return Err(ended.err().unwrap_or(Reason::CONNECT_ERROR.into())),
         }
-        let registration = backend.registry.register(StreamInfo::pooled(backend.id));
+        let entry = Entry::placed(Placement::new(backend.id, WorkKind::Request));
         let (pool, backend) = (pool.clone(), backend.clone());
         let stall = Rc::<Stall>::default();
         let supervisor = stall.clone();
@@ -96,7 +96,7 @@ impl Http2Conn {
             tokio::select! {
                 biased;
                 _ = &mut driver => {}
-                _ = poll_fn(|cx| registration.poll_command(cx)) => {}
+                _ = poll_fn(|cx| entry.poll_command(cx)) => {}
                 () = supervisor.supervise(pings, &backend, || reads.take_has_read()) => {}
                 () = supervisor.follow(&pool) => {}
             }

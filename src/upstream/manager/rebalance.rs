@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use crate::k8s::version::MinorVersion;
 use crate::upstream::backend::{Backend, BackendId, BackendStatus};
-use crate::upstream::stream::{Mobility, RegisteredStream, StreamCommand, Topic};
 use crate::upstream::timing::RECONCILE_INTERVAL;
+use crate::work::{Command, Listed, Mobility, Topic};
 
 /// How long after a return watches are rebalanced.
 const WINDOW: Duration = Duration::from_secs(180);
@@ -27,7 +27,7 @@ const WATCHES_PER_TICK: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Rebalancer {
-    queue: Vec<(RegisteredStream, BackendId)>,
+    queue: Vec<(Listed, BackendId)>,
     moves_per_tick: usize,
     next_plan: Option<Instant>,
 }
@@ -47,45 +47,41 @@ struct BackendShare {
 }
 
 impl Rebalancer {
-    pub(crate) fn tick(
+    pub(crate) async fn tick(
         &mut self,
         backends: &[(BackendStatus, Arc<Backend>)],
-        watches: impl FnOnce() -> Vec<RegisteredStream>,
+        watches: impl AsyncFnOnce() -> Vec<Listed>,
     ) {
         let returned = backends.iter().filter_map(|(status, _)| status.returned).max();
         let is_wanted = returned.is_some_and(|returned| (PLAN_DELAY..WINDOW).contains(&returned.elapsed()));
         if is_wanted && self.queue.is_empty() && self.next_plan.is_none_or(|next| next <= Instant::now()) {
-            let watches = watches();
+            let watches = watches().await;
             let ticks = (watches.len() / WATCHES_PER_TICK).clamp(*TICKS_PER_PLAN.start(), *TICKS_PER_PLAN.end());
             self.next_plan = Some(Instant::now() + RECONCILE_INTERVAL * ticks as u32 / 2);
             self.fill_queue(backends, watches, ticks);
         }
         let rest = self.queue.len().saturating_sub(self.moves_per_tick);
-        for (watch, to) in self.queue.drain(rest..) {
-            watch.info.placement.lock().told_to_go = Some((to, Instant::now()));
-            watch.send(StreamCommand::Rebalance(to));
-        }
+        self.queue.drain(rest..).for_each(|(watch, to)| watch.send(Command::Rebalance(to)));
     }
 
     /// Plans the moves of the next `ticks`. In a second: 40, or a fiftieth of all watches, but no more than 200. Any
     /// slower, and the next restart of a rolling one would find more watches to move.
-    fn fill_queue(&mut self, backends: &[(BackendStatus, Arc<Backend>)], watches: Vec<RegisteredStream>, ticks: usize) {
+    fn fill_queue(&mut self, backends: &[(BackendStatus, Arc<Backend>)], watches: Vec<Listed>, ticks: usize) {
         let now = Instant::now();
         let mut ready: Vec<_> =
             backends.iter().filter(|(status, _)| status.is_in_service() && status.spared.is_none()).collect();
         if ready.iter().any(|(status, _)| !status.backup) {
             ready.retain(|(status, _)| !status.backup);
         }
-        let place = |watch: RegisteredStream| {
-            let placement = *watch.info.placement.lock();
-            let home = match placement.told_to_go {
+        let place = |watch: Listed| {
+            let home = match watch.told_to_go {
                 Some((to, when)) if now - when < MOVE_TIMEOUT => to,
-                _ => placement.backend,
+                _ => watch.backend,
             };
             let backend = ready.iter().position(|(_, backend)| backend.id == home)?;
-            let has_rested = placement.told_to_go.is_none_or(|(_, when)| now - when >= RETRY_DELAY);
-            let movable = has_rested && placement.mobility == Mobility::Always;
-            Some((PlacedWatch { topic: watch.info.topic, backend, movable }, watch))
+            let has_rested = watch.told_to_go.is_none_or(|(_, when)| now - when >= RETRY_DELAY);
+            let movable = has_rested && watch.mobility == Mobility::Always;
+            Some((PlacedWatch { topic: watch.topic, backend, movable }, watch))
         };
         let (placed, watches): (Vec<_>, Vec<_>) = watches.into_iter().filter_map(place).unzip();
         let shares: Vec<_> = ready

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::upstream::backend::{Backend, BackendId, BackendStatus};
-use crate::upstream::stream::{Mobility, RegisteredStream, StreamCommand};
+use crate::work::{Command, Listed, Mobility};
 
 /// After a restarted backend is in service. The second round is for side watches that failed in the first.
 const ROUNDS: [Duration; 2] = [Duration::ZERO, Duration::from_secs(8)];
@@ -17,7 +17,7 @@ const ROUNDS: [Duration; 2] = [Duration::ZERO, Duration::from_secs(8)];
 #[derive(Default)]
 pub(crate) struct Refresher {
     schedule: RefreshSchedule,
-    queue: Vec<(RegisteredStream, StreamCommand)>,
+    queue: Vec<(Listed, Command)>,
 }
 
 /// When a round of refreshes begins.
@@ -36,25 +36,25 @@ enum Round {
 }
 
 impl Refresher {
-    pub(crate) fn tick(
+    pub(crate) async fn tick(
         &mut self,
         backends: &[(BackendStatus, Arc<Backend>)],
-        watches: impl FnOnce() -> Vec<RegisteredStream>,
+        watches: impl AsyncFnOnce() -> Vec<Listed>,
     ) {
         let in_service = backends.iter().filter(|(status, _)| status.is_in_service());
         let newest = in_service.filter_map(|(status, backend)| Some((status.process_since?, backend.id))).max();
         if let Some(round) = self.schedule.next(newest, self.queue.is_empty()) {
             let mut topics = HashSet::new();
-            let movable = watches().into_iter().filter(|watch| watch.info.placement.lock().mobility != Mobility::Never);
+            let movable = watches().await.into_iter().filter(|watch| watch.mobility != Mobility::Never);
             let commands = movable.map(|watch| match round {
-                Round::First(backend) if topics.insert(watch.info.topic) => {
-                    (watch, StreamCommand::Refresh { prime: Some(backend) })
+                Round::First(backend) if topics.insert(watch.topic) => {
+                    (watch, Command::Refresh { prime: Some(backend) })
                 }
-                _ => (watch, StreamCommand::Refresh { prime: None }),
+                _ => (watch, Command::Refresh { prime: None }),
             });
             self.queue = commands.collect();
             // The queue is taken from its end, and priming must come first.
-            self.queue.sort_by_key(|(_, command)| *command != StreamCommand::Refresh { prime: None });
+            self.queue.sort_by_key(|(_, command)| !matches!(command, Command::Refresh { prime: None }));
         }
         // Each can cost an apiserver a short watch: 1,000 a second at most.
         let rest = self.queue.len().saturating_sub((self.queue.len() / 20).clamp(20, 100));

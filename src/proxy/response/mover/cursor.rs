@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use super::source::{MoveTarget, ResumeError, Source};
 use crate::net::body::{BodySource, Chunk, Cut};
-use crate::upstream::{BackendId, BackendState, Mobility};
+use crate::upstream::{BackendId, BackendState};
+use crate::work::Mobility;
 
 /// For a backend to answer a stream that still has another. That one pauses meanwhile.
 pub(super) const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -72,7 +73,7 @@ pub(crate) trait Place: Copy + 'static {
 #[derive(Clone, Copy)]
 pub(crate) enum Goal {
     MoveTo(MoveTarget),
-    /// A backend has restarted. See `StreamCommand::Refresh` for `prime`.
+    /// A backend has restarted. See `Command::Refresh` for `prime`.
     SurviveCrash {
         prime: Option<BackendId>,
     },

@@ -26,9 +26,8 @@ use crate::telemetry::Throttle;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::{LogMove, StreamFailure, WatchMove};
 use crate::upstream::connection::{ReplayBody, UpstreamBody};
-use crate::upstream::{
-    Backend, BackendId, BackendState, InFlightGuard, Mobility, PickHints, StreamCommand, StreamHandle, WorkKind,
-};
+use crate::upstream::{Backend, BackendId, BackendState, InFlightGuard, PickHints, StreamHandle, WorkKind};
+use crate::work::{Command, Mobility};
 
 /// From a process's first answer to its readiness, at most.
 const MAX_STARTUP: Duration = Duration::from_secs(60);
@@ -208,7 +207,7 @@ impl Source for LiveSource {
         self.handle.borrow().set_mobility(mobility);
     }
 
-    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<StreamCommand> {
+    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<Command> {
         self.handle.borrow().poll_command(cx)
     }
 }

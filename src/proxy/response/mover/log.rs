@@ -10,7 +10,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::cursor::{Cursor, Next, Opened, Opening, Place, Reader, Step, Upstream};
 use super::source::{ResumeError, Source};
 use crate::k8s::log::{Anchor, Block, BlockReader, LogCursor, Misread, Search, Seeker, Window};
-use crate::upstream::{BackendId, BackendState, Mobility, WorkKind};
+use crate::upstream::{BackendId, BackendState, WorkKind};
+use crate::work::Mobility;
 
 /// For one window, so that a kubelet that sends without end cannot hold a move.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(30);

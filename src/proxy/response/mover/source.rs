@@ -10,7 +10,8 @@ use crate::k8s::watch::Encoding;
 use crate::net::body::BodySource;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::WatchMove;
-use crate::upstream::{BackendId, BackendState, Mobility, StreamCommand, WorkKind};
+use crate::upstream::{BackendId, BackendState, WorkKind};
+use crate::work::{Command, Mobility};
 
 pub(crate) trait Source: 'static {
     type Body: BodySource;
@@ -40,7 +41,7 @@ pub(crate) trait Source: 'static {
     fn note_refusal(&self, backend: BackendId, why: ResumeError);
     fn note_end(&self, end: End);
     fn set_mobility(&self, mobility: Mobility);
-    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<StreamCommand>;
+    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<Command>;
 }
 
 /// A backend's 200.

@@ -15,7 +15,8 @@ use crate::net::body::{BodySource, Chunk, Cut, Polled};
 use crate::pacing::Backoff;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::WatchMove;
-use crate::upstream::{BackendId, BackendState, CutReason, Mobility, StreamCommand};
+use crate::upstream::{BackendId, BackendState};
+use crate::work::{Command, CutReason, Mobility};
 
 /// For a backend to answer a stranded stream, which has no other to go on with.
 const STRANDED_OPEN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -125,29 +126,30 @@ impl<S: Source, C: Cursor> Mover<S, C> {
         }
     }
 
-    fn handle(&mut self, command: StreamCommand) {
+    fn handle(&mut self, command: Command) {
         let (is_flowing, here) = (matches!(self.phase, Phase::Flowing), self.source.backend());
         match command {
             _ if matches!(self.phase, Phase::Ending(_)) => {}
-            StreamCommand::Finish if self.cursor.can_end() => self.finish(End::Shutdown),
-            StreamCommand::Cut(_, CutReason::Shutdown) => self.finish(End::Shutdown),
+            Command::Finish if self.cursor.can_end() => self.finish(End::Shutdown),
+            Command::Cut(CutReason::Shutdown) => self.finish(End::Shutdown),
             // Its connection is being closed too, but a client that is not reading would keep us from seeing that.
-            StreamCommand::Cut(backend, reason) if backend == here && self.upstream.is_some() => {
+            Command::Cut(reason @ (CutReason::Silent | CutReason::Removed)) if self.upstream.is_some() => {
                 tracing::debug!(?reason, "the stream is cut from its backend");
                 self.upstream = None;
                 if is_flowing {
                     self.recover(WatchMove::Cut);
                 }
             }
-            StreamCommand::Leave { from, or_end } if is_flowing && from == here => self.leave(or_end),
-            StreamCommand::Rebalance(to) if is_flowing && to != here && self.mobility == Mobility::Always => {
+            Command::Leave { from, or_end } if is_flowing && from == here => self.leave(or_end),
+            Command::Rebalance(to) if is_flowing && to != here && self.mobility == Mobility::Always => {
                 let target = self.source.targets().into_iter().find(|target| target.id == to);
                 match target.and_then(|target| self.refresh(Goal::MoveTo(target))) {
                     Some(refreshing) => refreshing.then_move_to = Some(to),
                     None => _ = self.start_move(WatchMove::Rebalance, Some(to)),
                 }
             }
-            StreamCommand::Refresh { prime } => _ = self.refresh(Goal::SurviveCrash { prime }),
+            Command::Refresh { prime } => _ = self.refresh(Goal::SurviveCrash { prime }),
+            // A denial is carried out in response/body.rs, as for any response.
             _ => {}
         }
     }

@@ -15,7 +15,8 @@ use crate::k8s::watch::{
     WatchQuery,
 };
 use crate::pacing::Backoff;
-use crate::upstream::{BackendId, BackendState, Mobility, WorkKind};
+use crate::upstream::{BackendId, BackendState, WorkKind};
+use crate::work::Mobility;
 
 /// A backend that lacks the history answers 200, and says so in an event right after.
 const ERROR_EVENT_TIMEOUT: Duration = Duration::from_millis(300);

@@ -1,20 +1,21 @@
 //! Looks into an exec or an attach as it is relayed, so that a cut is turned into a failure with its reason.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use crate::k8s::exec::{Ending, Tracker};
 use crate::net::Buffer;
 use crate::net::relay::Inspector;
-use crate::proxy::denial::Denial;
 use crate::telemetry::Throttle;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::StreamFailure;
+use crate::work::Denial;
 
 pub(super) struct ExecSession {
     pub tracker: Tracker,
     /// Why the stream has ended, should it end with no Status.
     pub cause: End,
-    pub denial: Option<Box<Denial>>,
+    pub denial: Option<Arc<Denial>>,
     backend: SocketAddr,
 }
 

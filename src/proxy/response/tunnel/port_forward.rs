@@ -22,7 +22,8 @@ use crate::proxy::stage::Stage;
 use crate::telemetry::Throttle;
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::PortForwardMove;
-use crate::upstream::{CutReason, Mobility, StreamCommand, StreamHandle};
+use crate::upstream::StreamHandle;
+use crate::work::{self, Command, CutReason, Mobility};
 
 /// Between two moves that are not forced by a loss.
 const MOVE_PAUSE: Duration = Duration::from_secs(1);
@@ -157,11 +158,11 @@ impl PortForward {
         });
         for command in Vec::from_iter(commands) {
             match command {
-                (_, StreamCommand::Cut(_, reason @ (CutReason::Shutdown | CutReason::Closed))) => {
-                    return Err(self.failed(end_of_cut(reason)));
+                (_, Command::Cut(reason @ (CutReason::Shutdown | CutReason::Closed))) => {
+                    return Err(self.failed(end_of_cut(&reason)));
                 }
-                (Some(link), StreamCommand::Cut(..)) => self.lose(link),
-                (Some(link), StreamCommand::Leave { .. }) if link == self.session.current() => {
+                (Some(link), Command::Cut(..)) => self.lose(link),
+                (Some(link), Command::Leave { .. }) if link == self.session.current() => {
                     self.begin_move(PortForwardMove::Leaving);
                 }
                 _ => {}
@@ -320,7 +321,7 @@ impl PortForward {
         self.context.backend.set(Some(in_flight.backend().address));
         self.record.stream.note_move(in_flight.backend().address, audit_id, reason.as_str());
         self.links.iter().for_each(|link| link.handle.set_mobility(Mobility::Never));
-        let link = Link::new(id, stream, self.record.register(in_flight));
+        let link = Link::new(id, stream, self.record.register(in_flight, work::open(|entry| entry)));
         link.handle.set_mobility(Mobility::WhenForced);
         self.links.push(link);
         (self.lost, self.unproven, self.latest_start.0) = (None, None, Instant::now());
@@ -390,7 +391,7 @@ impl PortForward {
         session.say_goodbye(Side::Client);
         links.iter().for_each(|link| session.say_goodbye(link.wire.side));
         let sent = poll_fn(|cx| {
-            links.retain(|link| !matches!(link.handle.poll_command(cx), Poll::Ready(StreamCommand::Cut(..))));
+            links.retain(|link| !matches!(link.handle.poll_command(cx), Poll::Ready(Command::Cut(..))));
             let waiting =
                 links.iter_mut().map(|link| link.wire.poll_send(cx, &mut session)).filter(Poll::is_pending).count();
             let client_waits = client.poll_send(cx, &mut session).is_pending() && !client.has_ended;

@@ -1,4 +1,4 @@
-//! Keeps an exec, an attach or a port-forward in sight: in the audit log, in our log, and in its backend's registry.
+//! Keeps an exec, an attach or a port-forward in sight: in the audit log, in our log, and in the table of open work.
 
 use std::pin::Pin;
 use std::rc::Rc;
@@ -16,6 +16,7 @@ use crate::proxy::context::RequestContext;
 use crate::telemetry::pod_streams::{self, PodStream, PodStreamId, PodStreamReport};
 use crate::upstream::{InFlightGuard, StreamHandle};
 use crate::who::Who;
+use crate::work::Work;
 
 pub(super) const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 /// Of an Audit-ID that the client chose. The apiserver's own have 36.
@@ -82,11 +83,12 @@ impl Drop for PendingRecord {
 }
 
 impl Record {
-    /// Lists the stream on a backend.
-    pub(super) fn register(&self, in_flight: InFlightGuard) -> StreamHandle {
-        let handle = self.context.register_stream(in_flight);
-        handle.describe(self.stream.clone());
-        handle
+    /// Lists the stream as being on a backend. `work` is its request, or a further link of a port-forward.
+    pub(super) fn register(&self, in_flight: InFlightGuard, work: Rc<dyn Work>) -> StreamHandle {
+        StreamHandle::new(in_flight, work, |placement| {
+            self.context.describe(placement);
+            placement.pod_stream = Some(self.stream.clone());
+        })
     }
 
     pub(super) fn poll_name(&mut self, cx: &mut Context<'_>) {

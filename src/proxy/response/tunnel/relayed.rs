@@ -16,7 +16,8 @@ use crate::net::{Buffer, DownstreamTls, UpstreamTls};
 use crate::proxy::context::RequestContext;
 use crate::proxy::stage::Stage;
 use crate::telemetry::access::End;
-use crate::upstream::{CutReason, StreamCommand, StreamHandle};
+use crate::upstream::StreamHandle;
+use crate::work::{Command, CutReason, Work};
 
 /// How long the client of a stream that is denied, closed or evicted has to read why.
 pub(super) const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -91,19 +92,16 @@ impl RelayedTunnel {
         self.finish(end_of_relay(ready!(polled)))
     }
 
-    /// Why an access rule or the control thread ends the tunnel, if one does.
+    /// Why a command ends the tunnel, if one does.
     fn poll_cut(&mut self, cx: &mut Context<'_>) -> Option<End> {
         if self.farewell_timer.is_some() {
             return None;
         }
-        if let Poll::Ready(denial) = self.context.poll_denied(cx) {
-            self.relay.inspector.iter_mut().for_each(|exec| exec.denial = Some(Box::new(denial.clone())));
-            return Some(End::Denied);
+        let Poll::Ready(Command::Cut(reason)) = self.context.entry().poll_command(cx) else { return None };
+        if let (CutReason::Denied(denial), Some(exec)) = (&reason, &mut self.relay.inspector) {
+            exec.denial = Some(denial.clone());
         }
-        match self.handle.as_ref()?.poll_command(cx) {
-            Poll::Ready(StreamCommand::Cut(_, reason)) => Some(end_of_cut(reason)),
-            _ => None,
-        }
+        Some(end_of_cut(&reason))
     }
 
     /// Sends an exec's client pongs while its own pings cannot be read, since they wait behind its upload.
@@ -181,11 +179,12 @@ pub(crate) fn end_of_relay(end: RelayEnd) -> End {
     }
 }
 
-pub(crate) fn end_of_cut(reason: CutReason) -> End {
+pub(crate) fn end_of_cut(reason: &CutReason) -> End {
     match reason {
         CutReason::Silent => End::BackendSilent,
         CutReason::Removed => End::BackendRemoved,
         CutReason::Shutdown => End::Shutdown,
         CutReason::Closed => End::Closed,
+        CutReason::Denied(_) => End::Denied,
     }
 }

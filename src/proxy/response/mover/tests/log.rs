@@ -6,7 +6,8 @@ use std::rc::Rc;
 use super::container::{Container, Reader, Stamp};
 use super::world::{self, Client, Health, pass, simulate};
 use crate::k8s::log::{LogCursor, LogQuery};
-use crate::upstream::{BackendId, CutReason, StreamCommand};
+use crate::upstream::BackendId;
+use crate::work::{Command, CutReason};
 
 type World = world::World<Container>;
 
@@ -76,10 +77,8 @@ fn disturb(world: &World, client: &Client) {
         26 if health == Health::Ready => world.set(server, Health::Frozen),
         27 if health == Health::Draining => world.end_streams(server, true),
         28..=29 => world.end_streams(server, false),
-        30 if world.health(here) == Health::Frozen => {
-            world.send(StreamCommand::Cut(BackendId(here), CutReason::Silent))
-        }
-        30..=33 => world.send(StreamCommand::Leave { from: BackendId(here), or_end: true }),
+        30 if world.health(here) == Health::Frozen => world.send(Command::Cut(CutReason::Silent)),
+        30..=33 => world.send(Command::Leave { from: BackendId(here), or_end: true }),
         34 if world.roll(3) == 0 => world.rotate(),
         35 if world.roll(10) == 0 => world.restart_container(),
         36 if world.roll(5) == 0 => world.clock.update(|clock| clock - 5003),
@@ -131,7 +130,7 @@ fn a_log_outlives_restarts_and_crashes_whether_busy_or_quiet() {
                 for _ in 0..10 {
                     (0..seed % 3).for_each(|_| write(&world));
                     if is_announced {
-                        world.send(StreamCommand::Leave { from: BackendId(here), or_end: true });
+                        world.send(Command::Leave { from: BackendId(here), or_end: true });
                     }
                     pass(world.roll(500)).await;
                 }
@@ -193,7 +192,7 @@ fn a_log_that_cannot_move_stays_while_it_can_and_is_then_cut() {
             pass(1000).await;
             obstruct(&world);
             for _ in 0..120 {
-                world.send(StreamCommand::Leave { from: BackendId(0), or_end: true });
+                world.send(Command::Leave { from: BackendId(0), or_end: true });
                 pass(500).await;
             }
             pass(10_000).await;

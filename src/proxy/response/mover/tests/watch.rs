@@ -10,7 +10,8 @@ use super::store::{EXISTING, Store, StreamingLists};
 use super::world::{self, Client, Health, pass, simulate};
 use crate::k8s::watch::samples::{self, ENCODINGS, Sample};
 use crate::k8s::watch::{Encoding, WatchQuery};
-use crate::upstream::{BackendId, CutReason, StreamCommand};
+use crate::upstream::BackendId;
+use crate::work::{Command, CutReason};
 
 type World = world::World<Store>;
 
@@ -77,12 +78,10 @@ fn disturb(world: &World, client: &Client) {
         }
         30 if world.roll(3) == 0 => world.end_streams(server, false),
         31 => world.oldest[server as usize].set(world.revision.get()),
-        32..=33 => world.send(StreamCommand::Refresh { prime: (world.roll(2) == 0).then_some(BackendId(server)) }),
-        34..=35 => world.send(StreamCommand::Rebalance(BackendId(server))),
-        36 if world.health(here) == Health::Frozen => {
-            world.send(StreamCommand::Cut(BackendId(here), CutReason::Silent))
-        }
-        36..=37 => world.send(StreamCommand::Leave { from: BackendId(here), or_end: world.roll(8) == 0 }),
+        32..=33 => world.send(Command::Refresh { prime: (world.roll(2) == 0).then_some(BackendId(server)) }),
+        34..=35 => world.send(Command::Rebalance(BackendId(server))),
+        36 if world.health(here) == Health::Frozen => world.send(Command::Cut(CutReason::Silent)),
+        36..=37 => world.send(Command::Leave { from: BackendId(here), or_end: world.roll(8) == 0 }),
         _ => {
             client.stalled.set(world.roll(3) == 0);
             world.write(false);
@@ -154,12 +153,12 @@ fn a_watch_outlives_rolling_restarts_whether_busy_or_quiet() {
                 world.set(server, leaving);
                 for _ in 0..10 {
                     world.write(busy);
-                    world.send(StreamCommand::Leave { from: BackendId(server), or_end: false });
+                    world.send(Command::Leave { from: BackendId(server), or_end: false });
                     pass(500).await;
                 }
                 world.end_streams(server, true);
                 world.start(server);
-                world.send(StreamCommand::Refresh { prime: None });
+                world.send(Command::Refresh { prime: None });
                 pass(3000).await;
             }
             world.write(true);
@@ -175,7 +174,7 @@ fn a_backend_is_primed_once_also_if_it_cannot_take_the_first_try() {
         let world = World::with_store(0, encoding(0));
         let _client = watch(&world, "resourceVersion=100");
         world.set(1, Health::Down);
-        world.send(StreamCommand::Refresh { prime: Some(BackendId(1)) });
+        world.send(Command::Refresh { prime: Some(BackendId(1)) });
         pass(200).await;
         world.set(1, Health::Ready);
         pass(10_000).await;
@@ -272,12 +271,12 @@ fn failed_moves_long_ago_do_not_end_a_watch_at_the_next_drain() {
         let client = watch(&world, "resourceVersion=100");
         world.denied.set(true);
         for _ in 0..40 {
-            world.send(StreamCommand::Leave { from: BackendId(0), or_end: false });
+            world.send(Command::Leave { from: BackendId(0), or_end: false });
             pass(500).await;
         }
         world.denied.set(false);
         pass(60_000).await;
-        world.send(StreamCommand::Leave { from: BackendId(0), or_end: true });
+        world.send(Command::Leave { from: BackendId(0), or_end: true });
         pass(1000).await;
         assert_eq!((world.moves.get(), client.ended.get()), (1, None));
     });
@@ -289,7 +288,7 @@ fn a_moved_watch_ends_at_its_own_timeout() {
         let (world, started) = (World::with_store(1, Encoding::Json), Instant::now());
         let client = watch(&world, "resourceVersion=100&timeoutSeconds=10");
         pass(4300).await;
-        world.send(StreamCommand::Rebalance(BackendId(1)));
+        world.send(Command::Rebalance(BackendId(1)));
         pass(60_000).await;
         assert_eq!((world.here.get(), client.ended.get()), (1, Some((started + Duration::from_secs(10), true))));
     });

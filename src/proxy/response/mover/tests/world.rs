@@ -20,7 +20,8 @@ use crate::k8s::watch::Encoding;
 use crate::net::body::{BodySource, Chunk, Cut, Polled};
 use crate::telemetry::access::End;
 use crate::telemetry::metrics::WatchMove;
-use crate::upstream::{BackendId, BackendState, Mobility, StreamCommand, WorkKind};
+use crate::upstream::{BackendId, BackendState, WorkKind};
+use crate::work::{Command, Mobility};
 
 /// What the apiservers serve.
 pub(super) trait Model: Default + 'static {
@@ -43,7 +44,7 @@ pub(super) struct World<M> {
     pub moves: Cell<usize>,
     /// The queries that the mover has sent.
     pub opened: RefCell<Vec<String>>,
-    command: Cell<Option<StreamCommand>>,
+    command: Cell<Option<Command>>,
     wakers: RefCell<Vec<Waker>>,
 }
 
@@ -144,7 +145,7 @@ impl<M: Model> World<M> {
         self.wake();
     }
 
-    pub(super) fn send(&self, command: StreamCommand) {
+    pub(super) fn send(&self, command: Command) {
         self.command.set(Some(command));
         self.wake();
     }
@@ -272,7 +273,7 @@ impl<M: Model> Source for Rc<World<M>> {
 
     fn set_mobility(&self, _: Mobility) {}
 
-    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<StreamCommand> {
+    fn poll_command(&self, cx: &mut Context<'_>) -> Poll<Command> {
         self.listen(cx);
         self.command.take().map_or(Poll::Pending, Poll::Ready)
     }

@@ -1,4 +1,4 @@
-//! What names a backend and its kinds of work, for the files that its record is made of.
+//! What names a backend and its kinds of work.
 
 use serde::{Deserialize, Serialize};
 

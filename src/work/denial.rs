@@ -128,7 +128,7 @@ impl RuleHits {
         HITS.lock().get(rule).map(|(hits, _)| hits.clone()).unwrap_or_default()
     }
 
-    pub(super) fn retain(mut still_exists: impl FnMut(&RuleId) -> bool) {
+    pub(crate) fn retain(mut still_exists: impl FnMut(&RuleId) -> bool) {
         HITS.lock().retain(|rule, _| still_exists(rule));
     }
 
