@@ -41,8 +41,9 @@ async fn find_outage(pool: &Pool) -> Option<String> {
     let backends: Vec<_> = pool.backends().into_iter().filter(|backend| !backend.status().is_withdrawn()).collect();
     let probes: FuturesUnordered<_> = backends.iter().map(|backend| backend.probe_now()).collect();
     if probes.any(async |state| state == BackendState::Ready).await && pool.carries_certificate_users() {
-        let accepts =
-            |backend: &Arc<Backend>| backend.is_in_service() && backend.status().verdict == FrontProxyVerdict::Accepted;
+        let accepts = |backend: &Arc<Backend>| {
+            backend.is_in_service() && backend.status().process.verdict == FrontProxyVerdict::Accepted
+        };
         let _ = timeout(FRONT_PROXY_CHECK_TIMEOUT, pool.wait_until(|| backends.iter().any(accepts))).await;
     }
     PoolReport::of(pool).outage()

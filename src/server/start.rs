@@ -94,7 +94,9 @@ pub(super) async fn start(
 async fn first_probes(pool: &Pool) {
     let checks = pool.carries_certificate_users();
     let is_known = |backend: &Arc<upstream::Backend>| match backend.status() {
-        status if status.probed == BackendState::Ready => !checks || status.verdict != FrontProxyVerdict::Pending,
+        status if status.probed == BackendState::Ready => {
+            !checks || status.process.verdict != FrontProxyVerdict::Pending
+        }
         status => status.probed != BackendState::Unknown,
     };
     let has_all_backends = || pool.config().discover.is_none() || pool.discovery().is_some();

@@ -219,7 +219,7 @@ impl PoolReport {
 impl BackendReport {
     fn of(pool: &Pool, backend: &Backend, checked: bool) -> Self {
         let status = backend.status();
-        let (front_proxy, front_proxy_error) = match &status.verdict {
+        let (front_proxy, front_proxy_error) = match &status.process.verdict {
             _ if !checked => (None, None),
             FrontProxyVerdict::Pending => (Some(FrontProxyState::Pending), None),
             FrontProxyVerdict::Accepted => (Some(FrontProxyState::Accepted), None),
@@ -239,7 +239,7 @@ impl BackendReport {
             weight: status.weight,
             backup: status.backup,
             drained: status.drained,
-            version: status.version.as_ref().map(ToString::to_string),
+            version: status.process.version.as_ref().map(ToString::to_string),
             spared: pool.why_spared(backend),
             front_proxy,
             front_proxy_error,

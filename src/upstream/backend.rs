@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::latency::{Latency, Slowness};
-use super::sentinel::RestartSentinel;
+pub(crate) use super::observation::BackendState;
+use super::process::{BackendProcess, FrontProxyVerdict, Sentinel};
 use super::timing::PROBE_NOW_TIMEOUT;
 use crate::config::HostPort;
-use crate::k8s::version::{MinorVersion, ServerVersion};
+use crate::k8s::version::MinorVersion;
 use crate::net::Published;
 use crate::telemetry::ResponseMetrics;
 pub(crate) use crate::work::{BackendId, WorkKind};
@@ -39,27 +39,6 @@ pub(crate) struct Backend {
     pub(super) check_wanted: Notify,
 }
 
-/// In the order in which backends get work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum BackendState {
-    Ready,
-    /// Not probed yet.
-    Unknown,
-    Unready,
-    Draining,
-    Unreachable,
-}
-
-/// Whether the backend believes our front-proxy headers.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum FrontProxyVerdict {
-    Pending,
-    Accepted,
-    /// With the cause and the fix.
-    Refused(Arc<str>),
-}
-
 /// Whether a discovered address has shown that it is an apiserver of this cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verification {
@@ -80,8 +59,6 @@ pub(crate) struct BackendStatus {
     /// When the latest probe ended.
     pub(super) probed_at: Instant,
     pub(super) verification: Verification,
-    /// When its present process first answered a probe. It has no watch history from before then.
-    pub process_since: Option<Instant>,
     /// When it came back into service beside backends that had stayed. Slow start and rebalancing count from here.
     pub returned: Option<Instant>,
     /// When it last went out of service.
@@ -92,21 +69,11 @@ pub(crate) struct BackendStatus {
     pub drained: bool,
     /// When a reload took it out of the pool.
     pub removed: Option<Instant>,
-    /// Of its present process, once that has told.
-    pub version: Option<ServerVersion>,
     /// While it is far slower than another backend, new work goes elsewhere.
     pub spared: Option<Slowness>,
     /// Though it is spared, it may have one request, to show whether it has recovered.
     pub(super) wants_trial: bool,
-    pub verdict: FrontProxyVerdict,
-    /// Present only for a process that has passed the front-proxy check.
-    pub(super) sentinel: Option<Arc<RestartSentinel>>,
-    /// The pool's `Trust` lists every header from which this process takes an identity.
-    pub knows_identity_headers: bool,
-    /// Rises with each sign of a restart, so that what was asked before one is not believed after it.
-    pub(super) epoch: u64,
-    /// When the latest such sign came.
-    pub(super) restart_sign: Option<Instant>,
+    pub process: BackendProcess,
 }
 
 /// Counts one piece of work on a backend until it is dropped.
@@ -127,21 +94,15 @@ impl Backend {
             since: Instant::now(),
             probed_at: Instant::now(),
             verification: Verification::NotNeeded,
-            process_since: None,
             returned: None,
             left: None,
             weight: 1,
             backup: false,
             drained: false,
             removed: None,
-            version: None,
             spared: None,
             wants_trial: false,
-            verdict: FrontProxyVerdict::Pending,
-            sentinel: None,
-            knows_identity_headers: false,
-            epoch: 0,
-            restart_sign: None,
+            process: BackendProcess::default(),
         };
         Self {
             id: BackendId(NEXT_ID.fetch_add(1, Relaxed)),
@@ -179,8 +140,8 @@ impl Backend {
 
     /// `None` unless it has passed the front-proxy check. Then whether we know all of its identity headers.
     pub(crate) fn front_proxy(&self) -> Option<bool> {
-        let status = self.status.load();
-        (status.verdict == FrontProxyVerdict::Accepted).then_some(status.knows_identity_headers)
+        let process = &self.status.load().process;
+        (process.verdict == FrontProxyVerdict::Accepted).then_some(process.knows_identity_headers)
     }
 
     pub(crate) fn open(&self, kind: WorkKind) -> usize {
@@ -231,19 +192,17 @@ impl Backend {
         self.check_wanted.notify_one();
     }
 
-    /// It may have restarted, with other flags: no certificate user goes there until it is checked again.
-    pub(super) fn discard_verdict(&self) {
-        self.status.edit().discard_verdict();
+    /// For a connection that it has closed or refused. See `BackendProcess::doubt`.
+    pub(super) fn doubt_process(&self) {
+        self.status.edit().process.doubt();
         self.request_check();
+        self.request_probe();
     }
 
-    /// For a new connection that will carry certificate users: it may lead to a process that was never checked.
-    pub(super) fn discard_verdict_if_restarted(&self) {
-        let mut status = self.status.edit();
-        if status.sentinel.as_deref().is_some_and(RestartSentinel::has_closed) {
-            status.discard_verdict();
-            drop(status);
-            self.request_check();
+    /// After opening a connection that will carry certificate users, which may lead to a process that was never checked.
+    pub(super) fn look_at_sentinel(&self) {
+        if self.status.load().process.sentinel.as_deref().is_some_and(Sentinel::has_closed) {
+            self.doubt_process();
         }
     }
 }
@@ -263,7 +222,7 @@ impl BackendStatus {
     }
 
     pub(crate) fn api_version(&self) -> Option<MinorVersion> {
-        self.version.as_ref().map(|version| version.api)
+        self.process.version.as_ref().map(|version| version.api)
     }
 
     /// Otherwise it gets no work, even when no other is ready.
@@ -278,33 +237,6 @@ impl BackendStatus {
             Self { drained: true, .. } => "drained by the operator",
             _ => &self.reason,
         }
-    }
-
-    pub(super) fn discard_verdict(&mut self) {
-        self.suspend_verdict();
-        (self.sentinel, self.knows_identity_headers, self.restart_sign) = (None, false, Some(Instant::now()));
-    }
-
-    /// For a backend that has gone silent. A host that lost power closes no connection, so the sentinel proves nothing.
-    pub(super) fn suspend_verdict(&mut self) {
-        self.epoch += 1;
-        self.verdict = FrontProxyVerdict::Pending;
-    }
-
-    /// For a backend whose process has proved to be the same as before its silence.
-    pub(super) fn restore_verdict(&mut self) {
-        let is_suspended = self.verdict == FrontProxyVerdict::Pending;
-        if is_suspended && self.sentinel.as_deref().is_some_and(|sentinel| !sentinel.has_closed()) {
-            self.verdict = FrontProxyVerdict::Accepted;
-        }
-    }
-}
-
-impl BackendState {
-    pub(crate) const ALL: [Self; 5] = [Self::Ready, Self::Unknown, Self::Unready, Self::Draining, Self::Unreachable];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        ["ready", "unknown", "unready", "draining", "unreachable"][self as usize]
     }
 }
 

@@ -6,8 +6,9 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::backend::{Backend, BackendId, BackendState, BackendStatus, FrontProxyVerdict};
+use super::backend::{Backend, BackendId, BackendState, BackendStatus};
 use super::pool::Pool;
+use super::process::FrontProxyVerdict;
 use super::slow_start::{self, FULL_SHARE};
 use crate::k8s::version::MinorVersion;
 
@@ -84,7 +85,7 @@ pub(super) struct Candidate<'a> {
 impl Backend {
     pub(crate) fn tier(&self, status: &BackendStatus, hints: &PickHints) -> Result<Tier, Unfit> {
         let tier = Tier { state: status.probed, is_backup: status.backup };
-        match &status.verdict {
+        match &status.process.verdict {
             _ if status.is_withdrawn() => Err(Unfit::Withdrawn),
             _ if !status.is_verified() => Err(Unfit::Unverified),
             _ if hints.excluded.contains(&self.id) || hints.worst_tier.is_some_and(|worst| tier > worst) => {

@@ -13,8 +13,9 @@ use tokio::time::{Instant, sleep, timeout};
 use self::check::{CheckResult, ConfigMapRead};
 pub(crate) use self::check::{Proof, check};
 use self::schedule::{CheckSchedule, Finding, Situation};
-use super::backend::{Backend, BackendState, FrontProxyVerdict};
+use super::backend::{Backend, BackendState};
 use super::pool::Pool;
+use super::process::FrontProxyVerdict;
 use super::session::ProbeTarget;
 use super::timing::{CHECK_INTERVAL, CONFIG_MAP_LAG, URGENT_CHECK_INTERVAL};
 use super::trust::ClientCas;
@@ -26,12 +27,12 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
         let (settings, before) = (Arc::clone(&pool.settings()), backend.status());
         let mut pause = CHECK_INTERVAL;
         if settings.carries_certificate_users() {
-            let is_settled = before.restart_sign.is_none_or(|sign| sign.elapsed() >= CONFIG_MAP_LAG);
-            let result = check(&settings, &target, schedule::optional_step_timeout(&before.verdict)).await;
+            let is_settled = before.process.discarded.is_none_or(|sign| sign.elapsed() >= CONFIG_MAP_LAG);
+            let result = check(&settings, &target, schedule::optional_step_timeout(&before.process.verdict)).await;
             let situation = Situation {
-                epoch: before.epoch,
-                is_outdated: backend.status().epoch != before.epoch,
-                keeps_users_out: before.verdict == FrontProxyVerdict::Pending && before.is_in_service(),
+                epoch: before.process.epoch,
+                is_outdated: backend.status().process.epoch != before.process.epoch,
+                keeps_users_out: before.process.verdict == FrontProxyVerdict::Pending && before.is_in_service(),
                 knows_trust: pool.trust().client_cas != ClientCas::Unread,
             };
             let step = schedule.next(result.as_ref().ok().map(Finding::of), situation);
@@ -49,7 +50,7 @@ pub(crate) async fn supervise(pool: Arc<Pool>, backend: Arc<Backend>) {
         drop(settings);
         let checked = Instant::now();
         let _ = timeout(pause, backend.check_wanted.notified()).await;
-        while checked.elapsed() < schedule::min_interval(&backend.status().verdict) {
+        while checked.elapsed() < schedule::min_interval(&backend.status().process.verdict) {
             sleep(URGENT_CHECK_INTERVAL).await;
         }
     }
@@ -83,15 +84,16 @@ fn apply(pool: &Pool, backend: &Backend, result: CheckResult, epoch: u64, is_set
         Proof::Refused { why, .. } => FrontProxyVerdict::Refused(why),
     };
     pool.update(backend, |status| {
-        if status.epoch != epoch {
+        let process = &mut status.process;
+        if process.epoch != epoch {
             return;
         }
         if let FrontProxyVerdict::Refused(why) = &verdict
-            && status.verdict != verdict
+            && process.verdict != verdict
         {
             tracing::error!(pool = &*pool.name, backend = %backend.address, "certificate users cannot use this backend: {why}");
         }
-        status.knows_identity_headers = knows_headers.unwrap_or(status.knows_identity_headers);
-        (status.verdict, status.sentinel) = (verdict, result.sentinel.map(Arc::new));
+        process.knows_identity_headers = knows_headers.unwrap_or(process.knows_identity_headers);
+        (process.verdict, process.sentinel) = (verdict, result.sentinel.map(Arc::new));
     });
 }

@@ -6,4 +6,4 @@ mod probe;
 mod state;
 
 pub(super) use self::probe::Prober;
-pub(super) use self::state::{HealthTracker, Observation, ProbeResult, VerdictChange};
+pub(super) use self::state::HealthTracker;

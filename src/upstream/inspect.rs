@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 
 use super::backend::BackendState;
 use super::front_proxy::{self, Proof};
-use super::health::{Observation, ProbeResult, Prober};
+use super::health::Prober;
+use super::observation::{Observation, ProbeResult};
 use super::resolve;
 use super::session::ProbeTarget;
 use super::settings::PoolSettings;

@@ -112,7 +112,8 @@ impl Pool {
         };
         if front_proxy(&settings) != front_proxy(&previous) || settings.config.terminated != previous.config.terminated
         {
-            self.backends().iter().for_each(|backend| backend.discard_verdict());
+            self.backends().iter().for_each(|backend| backend.status.edit().process.discard_verdict());
+            self.request_checks();
         } else if settings.config.client_ca != previous.config.client_ca {
             self.request_checks();
         }
@@ -225,8 +226,10 @@ impl Pool {
             other.is_in_service() && (left.is_some_and(|left| other.since < left) || other.since.elapsed() > SAME_START)
         });
         let mut status = backend.status.edit();
-        let (state, probed, verdict) = (status.state(), status.probed, status.verdict.clone());
-        let process = (status.process_since, status.epoch);
+        let announced = |status: &BackendStatus| {
+            (status.state(), status.probed, status.process.verdict.clone(), status.process.since, status.process.epoch)
+        };
+        let before @ (state, probed, ..) = announced(&status);
         change(&mut status);
         if status.probed != probed {
             status.since = Instant::now();
@@ -241,9 +244,7 @@ impl Pool {
                 tracing::warn!(pool, backend = %backend.address, state = now, reason, "backend state");
             }
         }
-        if (status.state(), status.probed, &status.verdict, (status.process_since, status.epoch))
-            != (state, probed, &verdict, process)
-        {
+        if announced(&status) != before {
             drop(status);
             self.changed.notify_waiters();
         }

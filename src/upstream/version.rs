@@ -24,21 +24,21 @@ pub(super) async fn follow(pool: Arc<Pool>, backend: Arc<Backend>) {
     let mut retry = VERSION_RETRY;
     loop {
         pool.wait_until(|| backend.probed() == BackendState::Ready).await;
-        let (settings, epoch) = (Arc::clone(&pool.settings()), backend.status().epoch);
+        let (settings, epoch) = (Arc::clone(&pool.settings()), backend.status().process.epoch);
         let pause = match read(&settings, &target).await {
             VersionRead::Read(version) => {
                 tracing::debug!(backend = %backend.address, %version, "backend version");
-                backend.status.edit().version = Some(version);
+                backend.status.edit().process.version = Some(version);
                 VERSION_INTERVAL
             }
             VersionRead::Absent => {
-                backend.status.edit().version = None;
+                backend.status.edit().process.version = None;
                 VERSION_INTERVAL
             }
             VersionRead::Unanswered => retry.next_pause(),
         };
         drop(settings);
-        if timeout(pause, pool.wait_until(|| backend.status.load().epoch != epoch)).await.is_ok() {
+        if timeout(pause, pool.wait_until(|| backend.status.load().process.epoch != epoch)).await.is_ok() {
             retry = VERSION_RETRY;
         }
     }

@@ -219,7 +219,7 @@ impl ConnPool {
     ) -> Result<Checkout, Failure> {
         let stream = connect::tls(settings, backend, dialer).await?;
         if key.certified {
-            backend.discard_verdict_if_restarted();
+            backend.look_at_sentinel();
         }
         let explain = |error: &(dyn Error + 'static)| match dialer.explain(
             error,

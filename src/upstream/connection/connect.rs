@@ -63,7 +63,7 @@ pub(super) async fn unless_unreachable<T>(
     };
     if let Err(failure) = &result {
         if matches!(failure, Failure::Connect(error) if error.kind() == io::ErrorKind::ConnectionRefused) {
-            backend.discard_verdict();
+            backend.doubt_process();
         }
         backend.request_probe();
     }

@@ -13,7 +13,7 @@ use super::credential;
 use crate::failure::{Cause, Failure};
 use crate::upstream::backend::{Backend, Verification};
 use crate::upstream::dial::Dialer;
-use crate::upstream::health::{Observation, ProbeResult};
+use crate::upstream::observation::{Observation, ProbeResult};
 use crate::upstream::pool::Pool;
 use crate::upstream::session::ProbeTarget;
 

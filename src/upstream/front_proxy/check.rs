@@ -18,7 +18,7 @@ use crate::k8s::identity::{CREDENTIAL_ID_KEY, User};
 use crate::k8s::review::{IMPERSONATION, LIVEZ, REVIEW, REVIEWS, UserInfo};
 use crate::net::spawn_task;
 use crate::upstream::dial::reported;
-use crate::upstream::sentinel::RestartSentinel;
+use crate::upstream::process::Sentinel;
 use crate::upstream::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse, stays_open};
 use crate::upstream::settings::PoolSettings;
 use crate::upstream::timing::{CHECK_STEP_TIMEOUT, SENTINEL_KEEP_ALIVE};
@@ -66,7 +66,7 @@ pub(crate) struct CheckResult {
     /// `None` without a review.
     pub ignores_uid: Option<bool>,
     pub warnings: Vec<String>,
-    pub sentinel: Option<RestartSentinel>,
+    pub sentinel: Option<Sentinel>,
 }
 
 /// Why a backend gave no verdict either way.
@@ -117,7 +117,7 @@ pub(crate) async fn check(
 }
 
 impl CheckResult {
-    fn new(proof: Proof, sentinel: Option<RestartSentinel>) -> Self {
+    fn new(proof: Proof, sentinel: Option<Sentinel>) -> Self {
         let sentinel = if let Proof::Refused { .. } = proof { None } else { sentinel };
         let config_map = ConfigMapRead::Unanswered;
         Self { proof, config_map, may_be_starting: false, ignores_uid: None, warnings: Vec::new(), sentinel }
@@ -234,7 +234,7 @@ impl Checker<'_> {
         }
     }
 
-    fn sentinel(&self, connection: Option<(ProbeSession, OwnedFd)>) -> Option<RestartSentinel> {
+    fn sentinel(&self, connection: Option<(ProbeSession, OwnedFd)>) -> Option<Sentinel> {
         let ((mut session, socket), target) = (connection?, self.target.clone());
         let keep_alive = async move {
             loop {
@@ -244,7 +244,7 @@ impl Checker<'_> {
                 }
             }
         };
-        Some(RestartSentinel::new(socket, spawn_task(keep_alive)))
+        Some(Sentinel { socket, _keep_alive: spawn_task(keep_alive) })
     }
 
     fn refused(&self, why: &str) -> Proof {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::check::{CheckResult, ConfigMapRead, Proof};
-use crate::upstream::backend::FrontProxyVerdict;
+use crate::upstream::process::FrontProxyVerdict;
 use crate::upstream::timing::{
     CHECK_INTERVAL, CHECK_STEP_TIMEOUT, CONFIG_MAP_RETRY, MIN_CHECK_INTERVAL, RBAC_STARTUP, REFUSED_CHECK_INTERVAL,
     URGENT_CHECK_INTERVAL, URGENT_CHECK_STEP_TIMEOUT,

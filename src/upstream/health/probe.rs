@@ -11,13 +11,13 @@ use http_body_util::Full;
 use tokio::time::{Instant, timeout};
 
 use super::liveness::Pinger;
-use super::state::{Observation, ProbeResult};
 use crate::config::{PoolKind, Scheme};
 use crate::failure::{BackendHandshake, Failure};
 use crate::k8s::identity::User;
 use crate::k8s::status::is_shutdown_answer;
 use crate::net::descriptors;
 use crate::upstream::dial::{self, Dialer};
+use crate::upstream::observation::{Observation, ProbeResult};
 use crate::upstream::session::{OWN_USER, ProbeSession, ProbeTarget, WholeResponse, stays_open};
 use crate::upstream::settings::PoolSettings;
 use crate::upstream::timing::{LATE_PROBE_TIMEOUT, PROBE_IDENTITY_RETRY, SLOW_PROBE_TIMEOUT};
@@ -34,6 +34,8 @@ pub(crate) struct Prober {
     outstanding: Option<Exchange>,
     pinger: Pinger,
     lost_connection: bool,
+    /// The last connection that closed had carried only one answer.
+    closes_each: bool,
     /// The probe has connected, and waits for the TLS handshake.
     in_handshake: bool,
     /// It names itself with the front-proxy certificate, since the backend takes no anonymous requests.
@@ -51,6 +53,7 @@ impl Prober {
             outstanding: None,
             pinger: Pinger::Closed,
             lost_connection: false,
+            closes_each: false,
             in_handshake: false,
             as_user: false,
             other_identity_failed: None,
@@ -119,11 +122,17 @@ impl Prober {
         };
         tokio::select! { () = session.closed() => {}, () = prepare => {} }
         let answers = session.answers;
-        (self.session, self.lost_connection) = (None, true);
-        // Some servers close after each answer without saying so, and must not be probed in a loop.
-        if answers < 2 {
+        self.session = None;
+        self.note_close(answers);
+        if self.closes_each {
             pending().await
         }
+    }
+
+    /// Some servers close after each answer without saying so. That is no sign of a restart, nor a reason to probe.
+    fn note_close(&mut self, answers: u32) {
+        let did_so_before = std::mem::replace(&mut self.closes_each, answers < 2);
+        self.lost_connection |= !(did_so_before && self.closes_each);
     }
 
     async fn ask(&mut self) -> ProbeResult {
@@ -154,10 +163,12 @@ impl Prober {
 
     async fn ask_on_open_connection(&mut self) -> Option<WholeResponse> {
         let session = self.session.take()?;
-        let exchange = self.exchange(session, self.as_user);
+        let (answers, exchange) = (session.answers, self.exchange(session, self.as_user));
         let result = self.outstanding.insert(exchange).await;
         self.outstanding = None;
-        self.lost_connection |= result.is_err();
+        if result.is_err() {
+            self.note_close(answers);
+        }
         result.ok().map(|(session, answer)| self.keep(session, answer))
     }
 

@@ -8,7 +8,8 @@ use tokio::time::{Instant, sleep_until};
 use crate::telemetry::handshakes;
 use crate::upstream::backend::{Backend, BackendState};
 use crate::upstream::discovery;
-use crate::upstream::health::{HealthTracker, Observation, ProbeResult, Prober, VerdictChange, pace};
+use crate::upstream::health::{HealthTracker, Prober, pace};
+use crate::upstream::observation::{Observation, ProbeResult};
 use crate::upstream::pool::Pool;
 use crate::upstream::session::ProbeTarget;
 use crate::upstream::timing::{MIN_PROBE_INTERVAL, THIN_PING_INTERVAL};
@@ -27,7 +28,8 @@ pub(super) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
         };
         let has_passed = matches!(result.observation, Observation::Ready | Observation::Unauthorised);
         let pause = pool.note_probe(&backend, has_passed.then(|| started.elapsed())).unwrap_or(MIN_PROBE_INTERVAL);
-        let update = health.observe(discovery::verify_if_new(&pool, &backend, result).await);
+        let result = discovery::verify_if_new(&pool, &backend, result).await;
+        let update = health.observe(&result);
         if let Some(failure) = update.failed_handshake {
             handshakes::report(Arc::unwrap_or_clone(failure));
         }
@@ -45,21 +47,13 @@ pub(super) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
             handshakes::forget_backend(backend.address);
             backend.latency.forget_probes();
         }
+        let mut wants_check = false;
         pool.update(&backend, |status| {
+            wants_check = status.process.observe(&result, status.probed, update.state);
             (status.probed, status.reason) = (update.state, update.reason.into());
             status.probed_at = Instant::now();
-            if update.is_new_process {
-                status.version.take_if(|_| status.process_since.is_some());
-                status.process_since = Some(Instant::now());
-            }
-            match update.verdict {
-                Some(VerdictChange::Discard) => status.discard_verdict(),
-                Some(VerdictChange::Suspend) => status.suspend_verdict(),
-                Some(VerdictChange::Restore) => status.restore_verdict(),
-                Some(VerdictChange::Recheck) | None => {}
-            }
         });
-        if update.verdict.is_some() {
+        if wants_check {
             backend.request_check();
         }
         backend.probes_finished.send_replace(number);
@@ -76,7 +70,7 @@ pub(super) async fn monitor(pool: Arc<Pool>, backend: Arc<Backend>) {
             None
         };
         if prober.has_lost_connection() {
-            backend.discard_verdict();
+            backend.doubt_process();
         }
         sleep_until(started + pause.min(interval)).await;
     }

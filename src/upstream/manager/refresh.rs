@@ -42,7 +42,7 @@ impl Refresher {
         watches: impl AsyncFnOnce() -> Vec<Listed>,
     ) {
         let in_service = backends.iter().filter(|(status, _)| status.is_in_service());
-        let newest = in_service.filter_map(|(status, backend)| Some((status.process_since?, backend.id))).max();
+        let newest = in_service.filter_map(|(status, backend)| Some((status.process.since?, backend.id))).max();
         if let Some(round) = self.schedule.next(newest, self.queue.is_empty()) {
             let mut topics = HashSet::new();
             let movable = watches().await.into_iter().filter(|watch| watch.mobility != Mobility::Never);

@@ -144,7 +144,7 @@ impl Source for LiveSource {
             // A custom resource's history starts with priming, which follows readiness.
             let primed = |started: Instant| status.since.min(started + MAX_STARTUP).max(started);
             let history_since =
-                if self.context.info.is_built_in() { status.process_since } else { status.process_since.map(primed) };
+                if self.context.info.is_built_in() { status.process.since } else { status.process.since.map(primed) };
             MoveTarget { id: backend.id, history_since }
         };
         targets.into_iter().map(target).collect()
