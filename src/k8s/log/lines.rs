@@ -33,6 +33,13 @@ pub(super) struct Segment<'a> {
     pub text: &'a [u8],
 }
 
+struct Segments<'a> {
+    block: &'a Block,
+    ends: memchr::Memchr<'a>,
+    next: usize,
+    minute: Option<Minute<'a>>,
+}
+
 /// The minute of a timestamp in the kubelet's form. A busy log's next lines differ from it only in eleven digits, so
 /// they need no parser.
 struct Minute<'a> {
@@ -72,21 +79,7 @@ impl BlockReader {
 
 impl Block {
     pub(super) fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
-        let (mut next, mut minute) = (0, None::<Minute<'_>>);
-        let mut ends = memchr::memchr_iter(b'\n', &self.bytes);
-        std::iter::from_fn(move || {
-            let offset = next;
-            next = ends.next().map_or(self.bytes.len(), |at| at + 1);
-            let line = &self.bytes[offset..next];
-            let stamp = match minute.as_ref().and_then(|minute| minute.read(line)) {
-                None if offset > 0 || self.starts_line => {
-                    parse(line).inspect(|(time, text)| minute = Minute::of(&line[..line.len() - text.len()], *time))
-                }
-                stamp => stamp,
-            };
-            let (time, text) = stamp.map_or((None, line), |(time, text)| (Some(time), text));
-            (!line.is_empty()).then_some(Segment { offset, time, text })
-        })
+        Segments { block: self, ends: memchr::memchr_iter(b'\n', &self.bytes), next: 0, minute: None }
     }
 
     /// Whether it starts with a timestamp of just the kubelet's form.
@@ -114,6 +107,26 @@ impl Block {
     }
 }
 
+impl<'a> Iterator for Segments<'a> {
+    type Item = Segment<'a>;
+
+    // As a call, this takes twice as long, since its result goes through memory.
+    #[inline(always)]
+    fn next(&mut self) -> Option<Segment<'a>> {
+        let (Block { bytes, starts_line }, offset) = (self.block, self.next);
+        self.next = self.ends.next().map_or(bytes.len(), |at| at + 1);
+        let line = Some(&bytes[offset..self.next]).filter(|line| !line.is_empty())?;
+        if let Some((time, text)) = self.minute.as_ref().and_then(|minute| minute.read(line)) {
+            return Some(Segment { offset, time: Some(time), text });
+        }
+        let Some((time, text)) = (offset > 0 || *starts_line).then(|| parse(line)).flatten() else {
+            return Some(Segment { offset, time: None, text: line });
+        };
+        self.minute = Minute::of(&line[..line.len() - text.len()], time);
+        Some(Segment { offset, time: Some(time), text })
+    }
+}
+
 impl<'a> Minute<'a> {
     fn of(stamp: &'a [u8], time: Time) -> Option<Self> {
         let (fixed, zone) = stamp.split_first_chunk()?;
@@ -121,6 +134,7 @@ impl<'a> Minute<'a> {
     }
 
     /// The time of a line of this minute, and the rest of it.
+    #[inline(always)]
     fn read(&self, line: &'a [u8]) -> Option<(Time, &'a [u8])> {
         let (fixed, rest) = line.split_first_chunk().filter(|(fixed, _)| fixed.first_chunk() == Some(self.text))?;
         let (zone, text) = rest.split_at_checked(self.zone.len())?;
@@ -130,13 +144,22 @@ impl<'a> Minute<'a> {
 }
 
 /// The seconds and their nine places, in nanoseconds.
+#[inline(always)]
 fn past_minute(fixed: &[u8; FIXED_BYTES]) -> Option<Time> {
-    let (mut nanoseconds, mut is_valid) = (0, fixed[START.len()] == b'.');
-    for at in [17, 18, 20, 21, 22, 23, 24, 25, 26, 27, 28] {
-        is_valid &= fixed[at].is_ascii_digit();
-        nanoseconds = nanoseconds * 10 + u64::from(fixed[at] & 0xf);
-    }
-    is_valid.then_some(nanoseconds.into())
+    const EACH: u64 = u64::from_ne_bytes([1; 8]);
+    let [.., tens, seconds, b'.', tenths, a, b, c, d, e, f, g, h] = *fixed else { return None };
+    let first = [tens, seconds, tenths].map(|digit| u64::from(digit ^ b'0'));
+    // The last eight digits as one word. A byte of 10 or more gets its top bit from the addition, if it lacked it.
+    let last = u64::from_le_bytes([a, b, c, d, e, f, g, h]) ^ (EACH * u64::from(b'0'));
+    let is_valid = first[0] < 6
+        && first.iter().all(|digit| *digit < 10)
+        && (last | last.wrapping_add(EACH * 0x76)) & (EACH * 0x80) == 0;
+    is_valid.then(|| {
+        let pairs = (last * 10 + (last >> 8)) & 0x00ff_00ff_00ff_00ff;
+        let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
+        let eight = (fours & 0xffff) * 10_000 + (fours >> 32);
+        ((first[0] * 100 + first[1] * 10 + first[2]) * 100_000_000 + eight).into()
+    })
 }
 
 /// A line's time in any RFC 3339 form, and the rest of it. Go's `RFC3339Nano` drops a fraction's last zeros.

@@ -85,10 +85,15 @@ fn a_lines_time_is_the_same_whatever_line_came_before_it() {
             (random.u32(..10_u32.pow(places as u32)), random.choice(["Z", "Z", "-01:00", "+01:00"]).unwrap());
         format!("2026-01-01T00:0{minute}:{second:02}.{fraction:0places$}{zone} text\n")
     };
-    let lines: Vec<_> = (0..2000).map(&mut line).collect();
+    let mut lines: Vec<_> = (0..2000).map(&mut line).collect();
+    // Each ASCII byte in each place of the seconds, after a line of the same minute.
+    for (at, byte) in (17..29).flat_map(|at| (b' '..=127).map(move |byte| (at, byte))) {
+        let good = "2026-01-01T00:00:09.876543210Z text\n";
+        lines.extend([good.into(), format!("{}{}{}", &good[..at], byte as char, &good[at + 1..])]);
+    }
     let times = |text: &String| -> Vec<_> {
         let block = BlockReader::default().push(text.clone().into()).unwrap();
-        block.segments().map(|segment| segment.time.unwrap()).collect()
+        block.segments().map(|segment| segment.time).collect()
     };
     assert!(times(&lines.concat()) == lines.iter().flat_map(times).collect::<Vec<_>>());
 }

@@ -154,7 +154,7 @@ impl BodySource for ResponseBody {
             (_, Content::Watch(live)) => context.end.set(live.watch.end),
             (Err(Cut), Content::Short(_, in_flight)) => note_cut(context, in_flight.backend()),
             (Err(Cut), Content::Stream(_, handle)) => note_cut(context, handle.backend()),
-            (Err(Cut), Content::Log(log)) => note_cut(context, &log.source.current()),
+            (Err(Cut), Content::Log(live)) => note_cut(context, &live.log.source.current()),
             (Ok(_), _) => context.end.set(End::Complete),
         }
         Poll::Ready(chunk)

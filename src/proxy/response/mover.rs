@@ -6,6 +6,7 @@
 
 mod cursor;
 mod freshness;
+mod gather;
 mod gzip;
 mod hold;
 mod live;

@@ -11,6 +11,7 @@ use http::request::Parts;
 use http::{HeaderMap, Method};
 use tokio::time::Instant;
 
+use super::gather::Gatherer;
 use super::gzip::{Decompressed, GzipOutput};
 use super::live::{LiveSource, SavedRequest, format};
 use super::stream::Mover;
@@ -48,7 +49,10 @@ pub(crate) struct LiveWatch {
     gzip: Option<Box<GzipOutput>>,
 }
 
-pub(crate) type LiveLog = Mover<LiveSource, LogCursor>;
+pub(crate) struct LiveLog {
+    pub log: Mover<LiveSource, LogCursor>,
+    gatherer: Gatherer,
+}
 
 impl MovableRequest {
     /// `None` for any other request.
@@ -112,7 +116,8 @@ impl MovableRequest {
                 if headers.contains_key(CONTENT_ENCODING) {
                     cursor.leave_unread();
                 }
-                Movable::Log(Box::new(Mover::new(source, Decompressed::new(body, false), cursor)))
+                let log = Mover::new(source, Decompressed::new(body, false), cursor);
+                Movable::Log(Box::new(LiveLog { log, gatherer: Gatherer::new() }))
             }
         }
     }
@@ -153,6 +158,16 @@ fn accepted(headers: &HeaderMap) -> impl Iterator<Item = &str> {
 fn accepts_only_what_we_parse(headers: &HeaderMap, json_only: bool) -> bool {
     let mut media = accepted(headers).map(|range| range.split(';').next().unwrap_or("").trim());
     media.all(|media| JSON_RANGES.contains(&media) || !json_only && BINARY_RANGES.contains(&media))
+}
+
+impl LiveLog {
+    pub(crate) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
+        self.gatherer.poll_chunk(&mut self.log, cx)
+    }
+
+    pub(crate) fn stall(&mut self, cx: &mut Context<'_>) -> usize {
+        self.log.stall(cx) + self.gatherer.held()
+    }
 }
 
 impl LiveWatch {
