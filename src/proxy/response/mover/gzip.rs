@@ -13,6 +13,8 @@ use crate::net::body::{BodySource, Chunk, Cut, Polled};
 
 /// What is decompressed at a time, and about what is compressed at a time: a few times deflate's window.
 const BATCH_BYTES: usize = 128 << 10;
+/// Below this, building Huffman codes for a batch takes most of its time, and saves a few hundred bytes.
+const SMALL_BATCH_BYTES: usize = 4 << 10;
 const WINDOW_BITS: u8 = 15;
 /// RFC 1952: deflate, with no flags and no time, from an unknown system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 255];
@@ -20,8 +22,10 @@ const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 255];
 const LAST_BLOCK: [u8; 2] = [3, 0];
 
 thread_local! {
-    /// Level 2 compresses as well as Go's level 1, which an apiserver uses. zlib-rs's own level 1 does not.
-    static COMPRESSOR: RefCell<Compress> = RefCell::new(Compress::new(Compression::new(2), false));
+    /// For small batches and for large ones. zlib-rs's level 1 has fixed codes. Its level 2 compresses as well as Go's
+    /// level 1, which an apiserver uses.
+    static COMPRESSORS: RefCell<[Compress; 2]> =
+        RefCell::new([1, 2].map(|level| Compress::new(Compression::new(level), false)));
 }
 
 /// A body, decompressed if it is gzipped. One that is damaged, or ends inside a member, counts as cut.
@@ -126,10 +130,11 @@ impl GzipOutput {
 }
 
 fn deflate(input: &[u8], output: &mut Vec<u8>) -> Result<(), Cut> {
-    COMPRESSOR.with_borrow_mut(|compressor| {
+    COMPRESSORS.with_borrow_mut(|compressors| {
+        let compressor = &mut compressors[usize::from(input.len() >= SMALL_BATCH_BYTES)];
         compressor.reset();
         loop {
-            output.reserve(input.len() / 4 + 64);
+            output.reserve(input.len().min(BATCH_BYTES / 4) + 64);
             let unread = &input[compressor.total_in() as usize..];
             compressor.compress_vec(unread, output, FlushCompress::Sync).map_err(|_| Cut)?;
             if output.len() < output.capacity() {
