@@ -281,6 +281,11 @@ impl DownstreamConn {
         }
     }
 
+    /// After an upgrade it has no more requests, and a tunnel can idle for days.
+    pub(crate) fn note_upgrade(&self) {
+        self.binding.take();
+    }
+
     pub(crate) fn note_request(&self) {
         self.served.take();
     }

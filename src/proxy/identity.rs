@@ -61,7 +61,7 @@ pub(crate) struct Presented {
 }
 
 /// What the access rules last said, and under which revisions: theirs with the names', and the listener's.
-pub(crate) type AccessVerdict = ((u64, u64), Result<(), Denial>);
+pub(crate) type AccessVerdict = ((u64, u64), Result<(), Arc<Denial>>);
 
 impl Token {
     pub(crate) fn shared(sent: &[u8], hash: TokenHash, tokens: &Tokens) -> Rc<Self> {

@@ -44,7 +44,7 @@ pub(crate) enum Refusal {
     Misdirected,
     Certificate(Arc<str>),
     FrontProxy(Arc<str>),
-    Denied(Denial),
+    Denied(Arc<Denial>),
     /// There was none to try; with the state of each.
     NoBackend(String),
     /// Each attempt, in order.
@@ -162,7 +162,7 @@ impl Refusal {
             }
             Self::Certificate(why) => refused(StatusCode::UNAUTHORIZED, OwnError::BadCertificate, why),
             Self::Denied(denial) => {
-                let is_revoked = matches!(denial, Denial::Revoked(_));
+                let is_revoked = matches!(**denial, Denial::Revoked(_));
                 let code = if is_revoked { StatusCode::UNAUTHORIZED } else { StatusCode::FORBIDDEN };
                 let was_sent = context.backend.get().is_some() && !context.info.is_plain_read();
                 let outcome =

@@ -68,7 +68,7 @@ pub(crate) fn review_for_new_name() {
 
 impl<'a> Subject<'a> {
     /// For new work. Counts and logs a refusal.
-    pub(crate) fn admit(self) -> Result<(), Denial> {
+    pub(crate) fn admit(self) -> Result<(), Arc<Denial>> {
         self.judge().inspect_err(|denial| self.report(denial, DenialEffect::Refused))
     }
 
@@ -76,7 +76,7 @@ impl<'a> Subject<'a> {
     pub(crate) fn review(self) -> Option<Command> {
         let denial = self.judge().err()?;
         self.report(&denial, DenialEffect::Ended);
-        Some(Command::Cut(CutReason::Denied(denial.into())))
+        Some(Command::Cut(CutReason::Denied(denial)))
     }
 
     /// Whether it is a node that rules which are not in force yet would deny. Without a `pool` they hold for all.
@@ -87,15 +87,15 @@ impl<'a> Subject<'a> {
     }
 
     /// A connection's requests mostly present the same, so the rules are looked up once for them all.
-    pub(crate) fn judge(self) -> Result<(), Denial> {
-        let Self::Request(conn, presented) = self else { return self.look_up() };
+    pub(crate) fn judge(self) -> Result<(), Arc<Denial>> {
+        let Self::Request(conn, presented) = self else { return Ok(self.look_up()?) };
         let revisions = (rules_revision() + NAMES_REVISION.load(SeqCst), conn.listener().revision());
         let mut verdict = presented.verdict.borrow_mut();
         match &*verdict {
-            Some((known, result)) if *known == revisions && !result.as_ref().is_err_and(Denial::has_lapsed) => {
+            Some((known, result)) if *known == revisions && !result.as_ref().is_err_and(|why| why.has_lapsed()) => {
                 result.clone()
             }
-            _ => verdict.insert((revisions, self.look_up())).1.clone(),
+            _ => verdict.insert((revisions, self.look_up().map_err(Arc::new))).1.clone(),
         }
     }
 

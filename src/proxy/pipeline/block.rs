@@ -37,7 +37,7 @@ pub(super) fn check(Call { head, context, .. }: &Call, auth: &AuthContext) -> Re
         && !filters.admits(Some(host), conn.info.peer.ip())
     {
         subject.report(&Denial::Address, DenialEffect::Refused);
-        return Err(Refusal::Denied(Denial::Address));
+        return Err(Refusal::Denied(Denial::Address.into()));
     }
     subject.admit().map_err(Refusal::Denied)?;
     let _ = context.presented.set(presented);
@@ -51,7 +51,7 @@ where
 {
     let mut phases = pin!(phases());
     poll_fn(|cx| match context.poll_denied(cx) {
-        Poll::Ready(denial) => Poll::Ready(Err(Refusal::Denied(Denial::clone(&denial)))),
+        Poll::Ready(denial) => Poll::Ready(Err(Refusal::Denied(denial))),
         Poll::Pending => phases.as_mut().poll(cx),
     })
     .await

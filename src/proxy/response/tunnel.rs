@@ -81,6 +81,7 @@ impl Tunnel {
                 context.register_stream(in_flight)
             }
         };
+        context.conn.note_upgrade();
         hop_by_hop::strip_but_upgrade(response.headers_mut());
         let tracker =
             if context.info.responder == Responder::Command { Tracker::new(response.headers()) } else { None };

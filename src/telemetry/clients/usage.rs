@@ -77,7 +77,9 @@ impl RequestKind {
     }
 
     pub(crate) fn matches(&self, info: &RequestInfo) -> bool {
-        self.verb == info.verb && self.parts.iter().map(|part| &**part).eq(parts(info))
+        // An empty box points nowhere, and glibc's `memcmp` then takes a hundred times as long.
+        let is_same = |(ours, theirs): (&str, &str)| if ours.is_empty() { theirs.is_empty() } else { ours == theirs };
+        self.verb == info.verb && self.parts.iter().map(|part| &**part).zip(parts(info)).all(is_same)
     }
 }
 

@@ -160,10 +160,10 @@ impl StreamSlot {
             sender.send_request(Request::from_parts(head, ()), body.is_end()).map_err(|_| Failure::NotTaken)?;
         drop(sender);
         self.running = true;
-        let upload = (!body.is_end()).then(|| {
-            let mut sender = BodySender::new(stream);
-            spawn_task(poll_fn(move |cx| sender.poll_send(cx, &mut body)))
-        });
+        // Most bodies have come with their head. They leave with it too, and need no task.
+        let mut sender = (!body.is_end()).then(|| BodySender::new(stream));
+        sender.take_if(|sender| sender.poll_send(&mut Context::from_waker(Waker::noop()), &mut body).is_ready());
+        let upload = sender.map(|mut sender| spawn_task(poll_fn(move |cx| sender.poll_send(cx, &mut body))));
         let response = response.await.map_err(|error| {
             self.running = false;
             // h2 gives a GOAWAY only to the streams past the last one that the backend took.
