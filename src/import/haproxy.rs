@@ -148,7 +148,8 @@ impl ProxySection<'_> {
 impl<'a> SectionLines<'a> {
     /// The lines that start with `words`. They stay unmarked.
     fn all(&self, words: &[&str]) -> Vec<&'a Directive> {
-        self.0.iter().copied().filter(|line| line.words().starts_with(words)).collect()
+        let is_named = |line: &&Directive| words.first().is_none_or(|name| line.name == *name);
+        self.0.iter().copied().filter(|line| is_named(line) && line.words().starts_with(words)).collect()
     }
 
     /// The line starting with `words` that is in force. It, and those it overrides, are marked as dealt with.

@@ -196,13 +196,13 @@ impl Backend {
     pub(super) fn doubt_process(&self) {
         self.status.edit().process.doubt();
         self.request_check();
-        self.request_probe();
     }
 
     /// After opening a connection that will carry certificate users, which may lead to a process that was never checked.
     pub(super) fn look_at_sentinel(&self) {
         if self.status.load().process.sentinel.as_deref().is_some_and(Sentinel::has_closed) {
             self.doubt_process();
+            self.request_probe();
         }
     }
 }

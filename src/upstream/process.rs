@@ -1,8 +1,8 @@
 //! What is known of the process behind a backend's address, and the one rule for when that is another.
 //!
-//! Any sign of trouble puts the process in doubt, whoever sees it. The next answer to a probe settles the doubt: on the
-//! connection that carried the one before, it is the same process, and on any other it is a new one. Watch history, the
-//! version and the front-proxy verdict all follow from that.
+//! A process is in doubt once it has refused a connection, has closed the probes' connection or the sentinel, or has been
+//! found not ready. The next answer to a probe settles that: on the connection that carried the one before, it is the
+//! same process, and on any other it counts as a new one. Watch history, the version and the verdict all follow from this.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;

@@ -85,8 +85,9 @@ pub(crate) fn sample() {
     });
 }
 
-pub(super) fn all() -> Vec<RowId> {
-    rows(|_| true)
+/// The rows that were opened after the first `count` of all time, and that count now.
+pub(super) fn opened_after(count: u64) -> (Vec<RowId>, u64) {
+    (rows(|row| row.serial > count), TABLE.with_borrow(|table| table.opened))
 }
 
 fn rows(is_wanted: impl Fn(&Row) -> bool) -> Vec<RowId> {
@@ -197,7 +198,7 @@ mod tests {
     #[test]
     fn work_that_takes_an_ended_ones_row_is_not_found_in_its_name() {
         let ended = open(|entry| entry);
-        let (key, [id]) = (ended.key, all()[..].try_into().unwrap());
+        let (key, [id]) = (ended.key, opened_after(0).0[..].try_into().unwrap());
         assert!(find(id).is_some());
         drop(ended);
         let next = open(|entry| entry);

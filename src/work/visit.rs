@@ -58,11 +58,14 @@ where
     let ask = |worker: &Worker| {
         let ((done, answer), look, itself) = (oneshot::channel(), look.clone(), worker.clone());
         let job = async move || {
-            let mut found = Vec::new();
-            for batch in table::all().chunks(BATCH) {
-                found.extend(batch.iter().filter_map(|row| look(&itself, *row, &*table::find(*row)?)));
+            let look = |row: &RowId| look(&itself, *row, &*table::find(*row)?);
+            let ((rows, opened), mut found) = (table::opened_after(0), Vec::new());
+            for batch in rows.chunks(BATCH) {
+                found.extend(batch.iter().filter_map(look));
                 tokio::task::yield_now().await;
             }
+            // A port-forward that has moved meanwhile is in a new row.
+            found.extend(table::opened_after(opened).0.iter().filter_map(look));
             let _ = done.send(found);
         };
         let _ = worker.send(Box::new(|| Box::pin(job())));

@@ -67,7 +67,7 @@ pub(crate) fn add(
         return Ok(Err(texts::NOT_TLS_ON_BOTH_SIDES));
     }
     let check = CheckLines::read(proxy, &checked)?;
-    let alone = cx.proxies.iter().filter(|proxy| proxy.section.children().iter().any(is_server)).count() == 1;
+    let alone = cx.proxies.iter().filter(|proxy| proxy.section.children().iter().any(is_server)).nth(1).is_none();
     let path = check.path.as_deref();
     // An apiserver's own port does not answer a check in plain HTTP.
     let speaks_plain_http = path.is_some() && check.tls.is_none() && check.port.is_none() && !front.tls;

@@ -3,8 +3,9 @@
 //! Admission can block a review, so a name is never needed to get in. One that comes late ends what a rule denies.
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -31,7 +32,7 @@ use crate::proxy::rules;
 use crate::telemetry::Throttle;
 use crate::upstream::connection::ReplayBody;
 use crate::upstream::timing::{REVIEW_PATIENCE, REVIEW_SPACING, REVIEW_TIMEOUT, URGENT_REVIEW_PATIENCE};
-use crate::upstream::{Backend, PickHints, Standing, TokenHash, TokenRecord, WorkKind};
+use crate::upstream::{Backend, PickHints, Standing, TokenRecord, WorkKind};
 
 /// Of a review's answer. A user can have thousands of groups.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
@@ -41,8 +42,8 @@ const MAX_SHARED_RETRIES: usize = 1024;
 type SharedRetry = Weak<dyn Fn(&Rc<DownstreamConn>) -> bool>;
 
 thread_local! {
-    /// A retry holds its token, which can be a kilobyte, so that token's streams share one.
-    static SHARED_RETRIES: RefCell<Cache<TokenHash, SharedRetry>> = RefCell::new(Cache::new(MAX_SHARED_RETRIES));
+    /// A retry holds its token, which can be a kilobyte, so streams with the same token and host share one.
+    static SHARED_RETRIES: RefCell<Cache<u64, SharedRetry>> = RefCell::new(Cache::new(MAX_SHARED_RETRIES));
 }
 
 /// Asks for one token's name, in the name of a connection that has sent it.
@@ -109,7 +110,8 @@ impl<P: Phases> Reviewer<P> {
 
     /// A failed review is repeated at the token's next request, and a stream's client may never make one.
     fn into_retry(self) -> NameRetry {
-        let hash = self.record.hash;
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let hash = HASHER.hash_one((Arc::as_ptr(&self.record), self.uri.authority()));
         SHARED_RETRIES.with_borrow_mut(|shared| {
             shared.get(&hash).and_then(Weak::upgrade).unwrap_or_else(|| {
                 let retry: NameRetry = Rc::new(move |conn| {

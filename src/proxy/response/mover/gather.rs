@@ -43,7 +43,8 @@ impl Gatherer {
                 Poll::Pending => {
                     let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(self.interval.0)));
                     std::task::ready!(timer.as_mut().poll(cx));
-                    self.timer = None;
+                    // A copy, since the budget of a slow reader counts a piece's length and not its room.
+                    (self.timer, self.held) = (None, self.held[..].into());
                     break;
                 }
             }
