@@ -1,6 +1,7 @@
 //! Takes a client's request through the pipeline, and makes of the outcome what streams back.
 
 mod body;
+mod gather;
 mod mover;
 mod tunnel;
 

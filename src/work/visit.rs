@@ -121,3 +121,25 @@ impl Deref for Listed {
         &self.placement
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::work::{BackendId, Entry, WorkKind};
+
+    #[tokio::test(flavor = "local")]
+    async fn a_stream_that_changes_its_row_during_a_visit_is_found() {
+        const BACKEND: BackendId = BackendId(u64::MAX);
+        tokio::task::spawn_local(serve_visits());
+        let placed = |kind| Entry::placed(Placement::new(BACKEND, kind));
+        let _others: Vec<_> = (0..20 * BATCH).map(|_| placed(WorkKind::Watch)).collect();
+        let first_link = placed(WorkKind::Tunnel);
+        let found = list(|work| work.backend == BACKEND && work.kind == WorkKind::Tunnel);
+        for _ in 0..5 {
+            tokio::task::yield_now().await;
+        }
+        let _second_link = placed(WorkKind::Tunnel);
+        drop(first_link);
+        assert_eq!(found.await.len(), 1);
+    }
+}

@@ -126,6 +126,29 @@ async fn backends_are_probed_each_second_with_no_handshake_error_in_their_logs()
 }
 
 #[tokio::test]
+async fn a_health_port_that_closes_idle_connections_gets_no_extra_probes() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let plan = Rig::with(1).passthrough().set("pools.api.health.port", listener.local_addr().unwrap().port());
+    let plan = plan.set("pools.api.health.scheme", "http").set("pools.api.health.interval", "1500ms");
+    let serve = async {
+        let mut answers = [0; 3];
+        for count in &mut answers {
+            let (mut probes, mut patience) = (listener.accept().await.unwrap().0, 10_000);
+            let patient = std::time::Duration::from_millis;
+            while let Ok(Ok(1..)) = tokio::time::timeout(patient(patience), probes.read(&mut [0; 4096])).await {
+                probes.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n").await.unwrap();
+                (*count, patience) = (*count + 1, 300);
+            }
+        }
+        answers
+    };
+    let (_rig, answers) = tokio::join!(plan.start(), serve);
+    assert_eq!(answers[2], 1, "{answers:?}");
+}
+
+#[tokio::test]
 async fn trouble_brings_a_probe_at_once() {
     let rig = Rig::with(2).rare_probes().start().await;
     let client = rig.client().await;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep};
 
+use super::gather::{BUSY_BYTES, Gatherer};
 use super::mover::{LiveLog, LiveWatch};
 use crate::k8s::request::Class;
 use crate::net::body::{Backpressure, BodySource, Chunk, Cut, Polled};
@@ -29,6 +30,8 @@ pub(crate) struct ResponseBody {
     /// `timeouts.stream_idle`, and its timer.
     idle: Option<Box<(Duration, Pin<Box<Sleep>>)>>,
     stall: Option<Box<Stall>>,
+    /// For a log or a short response, once it has proved large.
+    gatherer: Option<Box<Gatherer>>,
     context: Rc<RequestContext>,
 }
 
@@ -60,13 +63,46 @@ impl Content {
     }
 }
 
+impl BodySource for Content {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
+        match self {
+            Self::Own(bytes) if bytes.is_empty() => Poll::Ready(Ok(Chunk::End)),
+            Self::Own(bytes) => Poll::Ready(Ok(Chunk::Data(std::mem::take(bytes)))),
+            Self::Short(body, _) => body.poll_chunk(cx),
+            Self::Stream(body, _) => body.poll_chunk(cx),
+            Self::Watch(live) => live.poll_chunk(cx),
+            Self::Log(log) => log.poll_chunk(cx),
+        }
+    }
+
+    fn is_end(&self) -> bool {
+        match self {
+            Self::Own(bytes) => bytes.is_empty(),
+            Self::Short(body, _) => body.is_end(),
+            Self::Stream(body, _) => body.is_end(),
+            Self::Watch(_) | Self::Log(_) => false,
+        }
+    }
+
+    fn stall(&mut self, cx: &mut Context<'_>) -> usize {
+        match self {
+            Self::Own(_) => 0,
+            Self::Short(body, _) => body.stall(cx),
+            Self::Stream(body, _) => body.stall(cx),
+            Self::Watch(live) => live.watch.stall(cx),
+            Self::Log(log) => log.stall(cx),
+        }
+    }
+}
+
 impl ResponseBody {
     pub(crate) fn new(content: Content, context: Rc<RequestContext>) -> Self {
         let limit = match content {
             Content::Own(_) | Content::Short(..) => None,
             Content::Stream(..) | Content::Watch(_) | Content::Log(_) => context.conn.routing().timeouts.stream_idle,
         };
-        Self { content, idle: limit.map(|limit| Box::new((limit, Box::pin(sleep(limit))))), stall: None, context }
+        let idle = limit.map(|limit| Box::new((limit, Box::pin(sleep(limit)))));
+        Self { content, idle, stall: None, gatherer: None, context }
     }
 
     /// To be called after each poll that leaves the response unfinished. Ready when it must be cut, since it has waited
@@ -129,13 +165,9 @@ impl ResponseBody {
 
 impl BodySource for ResponseBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
-        let polled = self.context.span.in_scope(|| match &mut self.content {
-            Content::Own(bytes) if bytes.is_empty() => Poll::Ready(Ok(Chunk::End)),
-            Content::Own(bytes) => Poll::Ready(Ok(Chunk::Data(std::mem::take(bytes)))),
-            Content::Short(body, _) => body.poll_chunk(cx),
-            Content::Stream(body, _) => body.poll_chunk(cx),
-            Content::Watch(live) => live.poll_chunk(cx),
-            Content::Log(log) => log.poll_chunk(cx),
+        let polled = self.context.span.in_scope(|| match &mut self.gatherer {
+            Some(gatherer) => gatherer.poll_chunk(&mut self.content, cx),
+            None => self.content.poll_chunk(cx),
         });
         let Poll::Ready(chunk) = polled else { return self.poll_idle(cx) };
         let context = &self.context;
@@ -143,6 +175,11 @@ impl BodySource for ResponseBody {
             (Ok(Chunk::Data(data)), _) => {
                 context.bytes.update(|bytes| bytes + data.len() as u64);
                 context.note_bytes(data.len() as u64);
+                if context.bytes.get() >= BUSY_BYTES as u64
+                    && matches!(self.content, Content::Short(..) | Content::Log(_))
+                {
+                    self.gatherer.get_or_insert_with(|| Box::new(Gatherer::new()));
+                }
                 if matches!(&self.content, Content::Watch(live) if live.watch.cursor.is_past_initial_events()) {
                     context.end_initial_events();
                 }
@@ -154,29 +191,19 @@ impl BodySource for ResponseBody {
             (_, Content::Watch(live)) => context.end.set(live.watch.end),
             (Err(Cut), Content::Short(_, in_flight)) => note_cut(context, in_flight.backend()),
             (Err(Cut), Content::Stream(_, handle)) => note_cut(context, handle.backend()),
-            (Err(Cut), Content::Log(live)) => note_cut(context, &live.log.source.current()),
+            (Err(Cut), Content::Log(log)) => note_cut(context, &log.source.current()),
             (Ok(_), _) => context.end.set(End::Complete),
         }
         Poll::Ready(chunk)
     }
 
     fn is_end(&self) -> bool {
-        match &self.content {
-            Content::Own(bytes) => bytes.is_empty(),
-            Content::Short(body, _) => body.is_end(),
-            Content::Stream(body, _) => body.is_end(),
-            Content::Watch(_) | Content::Log(_) => false,
-        }
+        self.gatherer.as_ref().map_or_else(|| self.content.is_end(), |gatherer| gatherer.is_end(&self.content))
     }
 
     fn stall(&mut self, cx: &mut Context<'_>) -> usize {
-        self.context.span.in_scope(|| match &mut self.content {
-            Content::Own(_) => 0,
-            Content::Short(body, _) => body.stall(cx),
-            Content::Stream(body, _) => body.stall(cx),
-            Content::Watch(live) => live.watch.stall(cx),
-            Content::Log(log) => log.stall(cx),
-        })
+        let held = self.gatherer.as_ref().map_or(0, |gatherer| gatherer.held_bytes());
+        held + self.context.span.in_scope(|| self.content.stall(cx))
     }
 }
 

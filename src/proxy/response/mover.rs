@@ -6,7 +6,6 @@
 
 mod cursor;
 mod freshness;
-mod gather;
 mod gzip;
 mod hold;
 mod live;

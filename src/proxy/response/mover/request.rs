@@ -11,7 +11,6 @@ use http::request::Parts;
 use http::{HeaderMap, Method};
 use tokio::time::Instant;
 
-use super::gather::Gatherer;
 use super::gzip::{Decompressed, GzipOutput};
 use super::live::{LiveSource, SavedRequest, format};
 use super::stream::Mover;
@@ -49,10 +48,7 @@ pub(crate) struct LiveWatch {
     gzip: Option<Box<GzipOutput>>,
 }
 
-pub(crate) struct LiveLog {
-    pub log: Mover<LiveSource, LogCursor>,
-    gatherer: Gatherer,
-}
+pub(crate) type LiveLog = Mover<LiveSource, LogCursor>;
 
 impl MovableRequest {
     /// `None` for any other request.
@@ -116,8 +112,7 @@ impl MovableRequest {
                 if headers.contains_key(CONTENT_ENCODING) {
                     cursor.leave_unread();
                 }
-                let log = Mover::new(source, Decompressed::new(body, false), cursor);
-                Movable::Log(Box::new(LiveLog { log, gatherer: Gatherer::new() }))
+                Movable::Log(Box::new(Mover::new(source, Decompressed::new(body, false), cursor)))
             }
         }
     }
@@ -158,16 +153,6 @@ fn accepted(headers: &HeaderMap) -> impl Iterator<Item = &str> {
 fn accepts_only_what_we_parse(headers: &HeaderMap, json_only: bool) -> bool {
     let mut media = accepted(headers).map(|range| range.split(';').next().unwrap_or("").trim());
     media.all(|media| JSON_RANGES.contains(&media) || !json_only && BINARY_RANGES.contains(&media))
-}
-
-impl LiveLog {
-    pub(crate) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Polled {
-        self.gatherer.poll_chunk(&mut self.log, cx)
-    }
-
-    pub(crate) fn stall(&mut self, cx: &mut Context<'_>) -> usize {
-        self.log.stall(cx) + self.gatherer.held()
-    }
 }
 
 impl LiveWatch {
