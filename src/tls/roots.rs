@@ -1,10 +1,12 @@
 //! A bundle of trusted certificates.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use quick_cache::sync::Cache;
 use rustls::pki_types::CertificateDer;
 
 use super::anchor::TrustAnchor;
@@ -12,12 +14,24 @@ use super::extensions::KeyPurpose;
 use super::x509::Certificate;
 use super::{CertificateInfo, LoadError, Rejection, path, pem};
 
+/// More than a pool has backends.
+const MAX_VERIFIED_SERVERS: usize = 64;
+
+/// A chain, and the host that it is for.
+type Server = (Vec<Vec<u8>>, Option<String>);
+
 pub struct Roots {
     anchors: Vec<TrustAnchor>,
     skipped: Vec<LoadError>,
+    /// From when each passed until it expires. Each exec has a handshake of its own, which shows the same chain again.
+    verified: Cache<Server, RangeInclusive<SystemTime>>,
 }
 
 impl Roots {
+    fn new(anchors: Vec<TrustAnchor>, skipped: Vec<LoadError>) -> Self {
+        Self { anchors, skipped, verified: Cache::new(MAX_VERIFIED_SERVERS) }
+    }
+
     pub fn load(path: &Path) -> Result<Self, LoadError> {
         Self::from_file(&pem::read(path)?, Some(path))
     }
@@ -36,13 +50,13 @@ impl Roots {
         let roots: Vec<_> =
             all.into_iter().flatten().filter(is_usable).filter_map(|der| TrustAnchor::new(der, None)).collect();
         let skipped = total - roots.len();
-        (Self { anchors: roots, skipped: Vec::new() }, skipped)
+        (Self::new(roots, Vec::new()), skipped)
     }
 
     /// The CAs that the operating system trusts. May be empty.
     pub fn system() -> Self {
         let found = rustls_native_certs::load_native_certs().certs;
-        Self { anchors: found.into_iter().filter_map(|der| TrustAnchor::new(der, None)).collect(), skipped: Vec::new() }
+        Self::new(found.into_iter().filter_map(|der| TrustAnchor::new(der, None)).collect(), Vec::new())
     }
 
     /// Skips the certificates that cannot be parsed, as Go's `CertPool.AppendCertsFromPEM` does, unless that is all of them.
@@ -56,7 +70,7 @@ impl Roots {
         }
         match skipped.first() {
             Some(error) if anchors.is_empty() => Err(error.clone()),
-            _ => Ok(Self { anchors, skipped }),
+            _ => Ok(Self::new(anchors, skipped)),
         }
     }
 
@@ -79,14 +93,17 @@ impl Roots {
         now: SystemTime,
     ) -> Result<SystemTime, Rejection> {
         let (leaf, intermediates) = chain.split_first().ok_or(Rejection::Malformed("it is missing"))?;
+        let server = (chain.iter().map(|der| der.to_vec()).collect(), host.map(str::to_owned));
+        if let Some(valid) = self.verified.get(&server).filter(|valid| valid.contains(&now)) {
+            return Ok(*valid.end());
+        }
         let valid_until = path::verify(&self.anchors, leaf, intermediates, KeyPurpose::ServerAuth, now)?;
         let leaf = Certificate::parse(leaf)?;
-        match host {
-            Some(host) if !leaf.is_for(host) => {
-                Err(Rejection::NameMismatch { expected: host.to_owned(), names: leaf.names() })
-            }
-            _ => Ok(valid_until),
+        if let Some(host) = host.filter(|host| !leaf.is_for(host)) {
+            return Err(Rejection::NameMismatch { expected: host.to_owned(), names: leaf.names() });
         }
+        self.verified.insert(server, now..=valid_until);
+        Ok(valid_until)
     }
 
     /// Whether this bundle holds each of the other's certificates.

@@ -264,6 +264,20 @@ fn no_changed_or_cut_byte_leaves_a_chain_valid() {
 }
 
 #[test]
+fn a_server_that_has_passed_is_still_refused_for_another_host_time_or_key() {
+    let [server, twin] = [(); 2].map(|()| Draft::leaf("api").names(&["api.test"]).self_signed());
+    let (roots, now) = (roots(&[&server]), SystemTime::now());
+    let check = |server: &Issued, host, now| roots.verify_server(std::slice::from_ref(&server.der), Some(host), now);
+    let valid_until = check(&server, "api.test", now).unwrap();
+    assert_eq!(check(&server, "api.test", now).unwrap(), valid_until);
+    assert!(check(&server, "other.test", now).is_err());
+    assert!(check(&twin, "api.test", now).is_err());
+    for outside in [SystemTime::UNIX_EPOCH, valid_until + std::time::Duration::from_secs(1)] {
+        assert!(check(&server, "api.test", outside).is_err());
+    }
+}
+
+#[test]
 fn a_server_must_have_the_name_even_if_it_is_its_own_ca() {
     let server = Draft::leaf("cn.test").names(&["API.test", "*.wild.test", "10.0.0.1", "fd00::1"]).self_signed();
     let check =
