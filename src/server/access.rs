@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::acl::{AccessRules, BlockList, BlockRule, PoolRules};
 use crate::config::{Config, Mode, PoolConfig};
-use crate::proxy::{self};
+use crate::proxy;
 use crate::text::List;
 use crate::upstream::timing::{NAME_WAIT, REVIEW_SPACING};
 use crate::upstream::{Pool, Unnamed};
 use crate::who::{AUTHENTICATED, Who};
-use crate::work::{RuleHits, RuleId};
+use crate::work::{self, RuleHits, RuleId};
 
 /// What a change of the rules did.
 #[derive(Default, Serialize, Deserialize)]
@@ -171,7 +171,7 @@ impl Blocks {
             }
         }
         // A review that a reload has left under way would end this rule's streams, and they would not be counted.
-        crate::work::review().await;
+        work::review().await;
         let until = rule.until.map(|until| humantime::format_rfc3339_seconds(until).to_string());
         tracing::info!(rule = %who, pool = pool.as_deref(), until, "blocked by command");
         let mut blocks = self.list();
