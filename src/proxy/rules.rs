@@ -61,9 +61,23 @@ pub(crate) fn update_rules(newer: AccessRules) {
 }
 
 /// For a name that a rule has, and that an apiserver has just given to a token: ends what that token has open.
+///
+/// Clients cause these, and drains and moves wait behind a review. So one runs at a time, for all names that came before it.
 pub(crate) fn review_for_new_name() {
+    static UNREVIEWED: AtomicU64 = AtomicU64::new(0);
     NAMES_REVISION.fetch_add(1, SeqCst);
-    drop(work::review());
+    if UNREVIEWED.fetch_add(1, SeqCst) > 0 {
+        return;
+    }
+    tokio::task::spawn_local(async {
+        loop {
+            let names = UNREVIEWED.load(SeqCst);
+            work::review().await;
+            if UNREVIEWED.fetch_sub(names, SeqCst) == names {
+                return;
+            }
+        }
+    });
 }
 
 impl<'a> Subject<'a> {
@@ -157,5 +171,39 @@ impl Work for PassthroughClient {
 
     fn review(&self) -> Option<Command> {
         Subject::Passthrough(self).review()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    struct Counted(Entry, Cell<usize>);
+
+    impl Work for Counted {
+        fn entry(&self) -> &Entry {
+            &self.0
+        }
+
+        fn review(&self) -> Option<Command> {
+            self.1.update(|count| count + 1);
+            None
+        }
+    }
+
+    #[tokio::test(flavor = "local")]
+    async fn a_flood_of_new_names_shares_its_reviews_and_a_later_name_gets_its_own() {
+        tokio::task::spawn_local(work::serve_visits());
+        let counted = work::open(|entry| Counted(entry, Cell::new(0)));
+        for reviews in 1..=2 {
+            (0..100).for_each(|_| review_for_new_name());
+            while counted.1.get() < reviews {
+                tokio::task::yield_now().await;
+            }
+            work::list(|_| false).await;
+            assert_eq!(counted.1.get(), reviews);
+        }
     }
 }
