@@ -165,6 +165,7 @@ impl RequestInfo {
     /// Whether its group is one of Kubernetes' own, which no aggregated API serves.
     pub fn is_built_in(&self) -> bool {
         let group = self.group();
+        // Matching "" calls `memcmp` on a pointer to nowhere, which is slow in glibc.
         group.is_empty()
             || matches!(group, "apps" | "autoscaling" | "batch" | "policy")
             || group.strip_suffix(".k8s.io").is_some_and(|name| BUILT_IN_GROUPS.contains(&name))

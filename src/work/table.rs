@@ -85,7 +85,7 @@ pub(crate) fn sample() {
     });
 }
 
-/// The rows that were opened after the first `count` of all time, and that count now.
+/// The rows whose serial number is above `count`, and the latest serial number.
 pub(super) fn opened_after(count: u64) -> (Vec<RowId>, u64) {
     (rows(|row| row.serial > count), TABLE.with_borrow(|table| table.opened))
 }
